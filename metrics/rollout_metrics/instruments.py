@@ -1,0 +1,164 @@
+"""Each event of a worker is recorded here, once. `/metrics` and `/v1/stats` are views of it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import Any, get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+
+from rollout_metrics.rolling import RollingRate
+from rollout_schemas.records import FINAL_STATUSES, RolloutCompletion, StopReason
+
+RATE_WINDOW_S = 15
+RECENT_GROUPS = 256
+# Tokens that an earlier run generated and left in the store. With them, the token counters balance.
+RECOVERED = "recovered"
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600, 1800, 3600)
+_RECENT_FIGURES = ("reward_mean", "reward_std", "zero_variance", "scoring_time_ms", "wait_scoring_ms")
+
+
+class WorkerMetrics:
+    """Owns its registry, so that two workers can share a process. Callers keep label values bounded."""
+
+    def __init__(self, backends: Iterable[str] = (), rewards: Iterable[str] = ()) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"rollout_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(f"rollout_{name}_seconds", text, labels, registry=registry, buckets=_SECONDS)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"rollout_{name}", text, labels, registry=registry)
+
+        self._generated = counter("generated_tokens", "Tokens that model servers returned.", "backend")
+        self._settled = counter("settled_tokens", "Generated tokens, by their group's final status.", "fate")
+        self._groups = counter("groups", "Groups that reached a final status.", "status")
+        self._completions = counter("completions", "Rollouts that ended.", "stop_reason")
+        self._tool_calls = counter("tool_calls", "Tool calls that the model asked for.", "tool", "outcome")
+        self._requests = counter("backend_requests", "Calls to model servers.", "backend", "outcome")
+        self._reward_errors = counter("reward_errors", "Completions that a reward failed on.", "reward")
+        self._rewrites = counter("history_rewrites", "Turns after the first that started a new sample.")
+        self._zero_variance = counter("zero_variance_groups", "Scored groups whose rewards were all equal.")
+
+        self._generation_s = seconds("generation", "Answered calls to model servers.", "backend")
+        self._scoring_s = seconds("scoring", "Running a group's rewards.")
+        self._scoring_wait_s = seconds("scoring_wait", "From a group's last rollout to its scoring.")
+        self._queue_wait_s = seconds("queue_wait", "From accepting a group to starting it.")
+        self._delivery_wait_s = seconds("delivery_wait", "From a group being ready to its first hand-over.")
+        self._tool_s = seconds("tool", "Tool calls.", "tool")
+        self._duration_s = seconds("duration", "Whole rollouts.")
+
+        self.inflight = gauge("inflight", "Rollouts running now.")
+        self.buffer_groups = gauge("buffer_groups", "Groups that are ready for the trainer.")
+        self.pending_groups = gauge("pending_groups", "Groups that are accepted and not yet final.")
+        self.scoring_queue_groups = gauge("scoring_queue_groups", "Groups that wait to be scored.")
+        self.held_tokens = gauge("held_tokens", "Generated tokens whose group is not yet final.")
+        self.policy_version = gauge("policy_version", "The version that the trainer last announced.")
+        self.paused = gauge("paused", "1 while calls to the model servers are held.")
+        self.backend_up = gauge("backend_up", "0 while a model server is taken out.", "backend")
+        self.loop_lag_s = gauge("event_loop_lag_seconds", "The event loop's worst recent delay.")
+
+        self._token_rate = RollingRate(RATE_WINDOW_S)
+        gauge(
+            "generation_tokens_per_second", f"Generated tokens a second over the last {RATE_WINDOW_S} s."
+        ).set_function(self._token_rate.per_second)
+        self._recent_groups: deque[dict[str, float | None]] = deque(maxlen=RECENT_GROUPS)
+
+        # A series that starts at 0 lets rate() see its first event.
+        for status in FINAL_STATUSES:
+            self._groups.labels(status)
+            self._settled.labels(status)
+        for stop_reason in get_args(StopReason):
+            self._completions.labels(stop_reason)
+        for backend in backends:
+            self._generated.labels(backend)
+            self._requests.labels(backend, "ok")
+            self._generation_s.labels(backend)
+        for reward in rewards:
+            self._reward_errors.labels(reward)
+
+    def model_call(self, backend: str, outcome: str, duration_s: float, tokens: int) -> None:
+        self._requests.labels(backend, outcome).inc()
+        if tokens:
+            self._generated.labels(backend).inc(tokens)
+            self._token_rate.add(tokens)
+        if outcome in ("ok", "aborted"):
+            self._generation_s.labels(backend).observe(duration_s)
+
+    def tokens_recovered(self, tokens: int) -> None:
+        if tokens:
+            self._generated.labels(RECOVERED).inc(tokens)
+
+    def tool_call(self, tool: str, outcome: str, duration_s: float) -> None:
+        self._tool_calls.labels(tool, outcome).inc()
+        self._tool_s.labels(tool).observe(duration_s)
+
+    def completion_ended(self, completion: RolloutCompletion) -> None:
+        self._completions.labels(completion.stop_reason).inc()
+        self._duration_s.observe(completion.total_duration_s)
+        if rewrites := sum(turn.prompt_ids is not None for turn in completion.turns[1:]):
+            self._rewrites.inc(rewrites)
+
+    def reward_failed(self, reward: str) -> None:
+        self._reward_errors.labels(reward).inc()
+
+    def group_started(self, queue_wait_s: float) -> None:
+        self._queue_wait_s.observe(queue_wait_s)
+
+    def group_scored(self, figures: dict[str, float | None]) -> None:
+        self._scoring_wait_s.observe((figures["wait_scoring_ms"] or 0) / 1000)
+        self._scoring_s.observe((figures["scoring_time_ms"] or 0) / 1000)
+        self._zero_variance.inc(figures["zero_variance"] or 0)
+        self._recent_groups.append(figures)
+
+    def group_handed_over(self, delivery_wait_s: float) -> None:
+        self._delivery_wait_s.observe(delivery_wait_s)
+
+    def group_settled(self, status: str, tokens: int) -> None:
+        self._groups.labels(status).inc()
+        self._settled.labels(status).inc(tokens)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """Without the `_created` series, which prometheus-client can only turn off for a whole process."""
+        for family in self._registry.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+    def stats(self) -> dict[str, Any]:
+        """The figures that a person would ask for first."""
+        recent = {
+            name: [value for group in self._recent_groups if (value := group[name]) is not None]
+            for name in _RECENT_FIGURES
+        }
+        return {
+            "generation_tok_per_s": self._token_rate.per_second(),
+            "settled_groups": _by_label(self._groups),
+            "completions": _by_label(self._completions),
+            "generated_tokens": _by_label(self._generated),
+            "settled_tokens": _by_label(self._settled),
+            "recent_groups": {name: fmean(values) if values else None for name, values in recent.items()},
+        }
+
+
+def _by_label(counter: Counter) -> dict[str, int]:
+    return {
+        next(iter(sample.labels.values())): int(sample.value)
+        for family in counter.collect()
+        for sample in family.samples
+        if sample.name.endswith("_total")
+    }

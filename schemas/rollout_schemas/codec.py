@@ -1,0 +1,86 @@
+"""The two wire forms. In msgpack, arrays are little-endian int32 or float32 bytes."""
+
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from rollout_schemas.records import Int32Array
+
+T = TypeVar("T")
+
+MAX_NESTING = 64
+# msgpack's integers end at 64 bits and JSON's do not: wider ones travel as this extension, in decimal.
+_WIDE_INT_EXT = 1
+
+
+def to_json(value: object) -> bytes:
+    """Encode a record, or containers of records, as JSON."""
+    return msgspec.json.encode(value, enc_hook=np.ndarray.tolist)
+
+
+def from_json(payload: bytes | str, kind: type[T]) -> T:
+    """Decode JSON as `kind`, for example `RolloutGroup`."""
+    return msgspec.json.decode(payload, type=kind, dec_hook=_read_array)
+
+
+def to_msgpack(value: object) -> bytes:
+    """Encode a record, or containers of records, as msgpack."""
+    try:
+        return msgspec.msgpack.encode(value, enc_hook=_array_bytes)
+    except OverflowError:
+        return msgspec.msgpack.encode(_wrap_wide_ints(value), enc_hook=_array_bytes)
+
+
+def from_msgpack(payload: bytes, kind: type[T]) -> T:
+    """Decode msgpack as `kind`, for example `RolloutGroup`."""
+    return msgspec.msgpack.decode(
+        payload, type=kind, dec_hook=_read_array, ext_hook=lambda _code, digits: int(bytes(digits))
+    )
+
+
+def parse_untrusted_json(payload: bytes | str) -> Any:
+    """Parse JSON that is sure to encode again: no NaN, infinity, lone surrogate or deep nesting."""
+    too_deep = ValueError(f"JSON is nested more than {MAX_NESTING} deep")
+    try:
+        value = msgspec.json.decode(payload)
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.MsgspecError as error:
+        raise ValueError(str(error)) from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        if not level:
+            break
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if type(child) in (dict, list)
+        ]
+    if level:
+        raise too_deep
+    return value
+
+
+def _array_bytes(array: np.ndarray[Any, Any]) -> bytes:
+    return array.astype("<f4" if array.dtype.kind == "f" else "<i4", copy=False).tobytes()
+
+
+def _read_array(kind: Any, value: Any) -> np.ndarray[Any, Any]:
+    dtype = "<i4" if kind == Int32Array else "<f4"
+    if isinstance(value, list):
+        return np.array(value, dtype)
+    return np.frombuffer(bytearray(value), dtype)  # a bytearray, so that the array is writable
+
+
+def _wrap_wide_ints(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict):
+        return {key: _wrap_wide_ints(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_wrap_wide_ints(item) for item in value]
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return msgspec.msgpack.Ext(_WIDE_INT_EXT, b"%d" % value)
+    return value

@@ -1,0 +1,173 @@
+"""The bodies that the worker accepts."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
+
+MAX_GROUP_SIZE = 1024
+MAX_INT = 2**53 - 1
+
+# Fields that would change what a reply means, or have the server load code or reach an address.
+_OWNED_SERVER_FIELDS = frozenset({
+    "model", "prompt", "input", "input_ids", "prompt_embeds", "suffix", "instructions", "tools",
+    "tool_choice", "n", "best_of", "use_beam_search", "stream", "background", "echo", "logprobs",
+    "include", "return_token_ids", "return_weight_versions", "enable_response_messages", "cache_salt",
+    "truncate_prompt_tokens", "truncation", "previous_response_id", "max_new_tokens", "max_output_tokens",
+    "sampling_seed", "chat_template", "logits_processors", "kv_transfer_params", "ec_transfer_params",
+})  # fmt: skip
+_REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
+
+
+def _addressable(group_id: str) -> str:
+    if not group_id.isprintable() or "/" in group_id or group_id in (".", ".."):
+        raise ValueError("must be printable text that can stand in a URL path: no '/', and not '.' or '..'")
+    return group_id
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Version = Annotated[int, Field(ge=0, le=MAX_INT)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Sampling(Body):
+    """How each turn is sampled. A request's fields override the config's one by one."""
+
+    max_tokens: int = Field(default=1024, ge=1, le=2**31 - 1, description="For each turn.")
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1, le=2**31 - 1, description="0 and -1 turn it off.")
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0, le=100)
+    stop: list[Name] = Field(default=[], max_length=64)
+    seed: int | None = Field(
+        default=None, ge=0, le=MAX_INT, description="Makes each call's own seed repeatable."
+    )
+    extra: dict[str, Any] = Field(default={}, description="Passed on to the model server as it is.")
+
+    @field_validator("extra")
+    @classmethod
+    def _leaves_owned_fields_alone(cls, extra: dict[str, Any]) -> dict[str, Any]:
+        for key in extra:
+            if key in cls.model_fields:
+                raise ValueError(f"set {key!r} as sampling.{key}, not in extra")
+            if key in _OWNED_SERVER_FIELDS:
+                raise ValueError(f"{key!r} cannot be passed through: the worker controls it")
+        stop_ids = extra.get("stop_token_ids", [])
+        if not isinstance(stop_ids, list) or any(type(token) is not int for token in stop_ids):
+            raise ValueError("'stop_token_ids' must be a list of whole numbers")
+        return extra
+
+
+class TextPart(Body):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+class ChatFunction(Body):
+    name: str
+    arguments: dict[str, Any] | str = {}
+
+
+class ChatToolCall(Body):
+    model_config = ConfigDict(extra="allow")
+
+    function: ChatFunction
+
+
+def _text_or_list_of(item: type[Body]) -> WrapValidator:
+    """Validate `str | list[item]` so that an error names the bad item, not both sides of the union."""
+    items: TypeAdapter[Any] = TypeAdapter(list[item])  # type: ignore[valid-type]
+
+    def validate(value: Any, _union: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, list):
+            return items.validate_python(value)
+        if isinstance(value, str):
+            return value
+        raise ValueError("must be text or a list")
+
+    return WrapValidator(validate)
+
+
+class ChatMessage(Body):
+    """A text message. Further keys, such as `name` or `reasoning_content`, reach the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | list[TextPart], _text_or_list_of(TextPart)] | None = None
+    tool_calls: list[ChatToolCall] | None = None
+
+
+class GroupRequest(Body):
+    """Asks for `n` rollouts of one prompt. `tools` and `rewards` default to all that are configured."""
+
+    prompt: Annotated[str | list[ChatMessage], _text_or_list_of(ChatMessage)]
+    group_id: Annotated[Name, AfterValidator(_addressable)] | None = None
+    task_id: Annotated[str, Field(max_length=1024)] | None = None
+    n: int = Field(default=8, ge=1, le=MAX_GROUP_SIZE)
+    sampling: Sampling | None = None
+    max_turns: int | None = Field(default=None, ge=1, le=10_000)
+    data: dict[str, Any] = {}
+    tools: list[Name] | None = None
+    rewards: list[Name] | None = None
+    environment: Name | None = None
+
+    @field_validator("prompt")
+    @classmethod
+    def _says_something(cls, prompt: str | list[ChatMessage]) -> str | list[ChatMessage]:
+        if isinstance(prompt, list):
+            if not prompt:
+                raise ValueError("needs at least one message")
+            for index, message in enumerate(prompt):
+                if message.content is None and not message.tool_calls:
+                    raise ValueError(f"message {index} has no content")
+        return prompt
+
+    @field_validator("data")
+    @classmethod
+    def _leaves_reward_arguments_alone(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for key in _REWARD_ARGUMENTS:
+            if key in data:
+                raise ValueError(f"rename {key!r}: rewards already get an argument of that name")
+        return data
+
+
+class LeaseRequest(Body):
+    """Waits up to `wait_s` for `min_groups` to be ready, then takes up to `max_groups` of what is."""
+
+    max_groups: int = Field(default=1, ge=1, le=4096)
+    min_groups: int = Field(default=1, ge=1, le=4096)
+    wait_s: float = Field(default=0.0, ge=0, le=3600)
+    ttl_s: float = Field(default=600.0, gt=0, le=7 * 86400)
+
+
+class AckRequest(Body):
+    step: Version | None = None
+
+
+class PolicyRequest(Body):
+    """Announces the weights that the servers now hold."""
+
+    version: Version
+    model: Name | None = Field(
+        default=None, description="The name to ask servers for from now on, as with LoRA."
+    )
+    label: Name | None = Field(
+        default=None, description="What the servers call these weights, if not the number."
+    )
+
+
+class EmptyRequest(Body):
+    pass

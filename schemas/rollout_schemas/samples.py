@@ -1,0 +1,86 @@
+"""Records to training samples."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from rollout_schemas.records import (
+    UNKNOWN_TOOL,
+    RolloutCompletion,
+    RolloutGroup,
+    RolloutSample,
+    ToolCallRecord,
+    TurnRecord,
+)
+
+
+def to_samples(group: RolloutGroup) -> list[RolloutSample]:
+    """Return a sample for each unbroken run of turns in each scored completion.
+
+    Every sampled token of those completions has mask 1 in exactly one sample.
+    """
+    if group.eval_only or group.status not in ("ready", "leased", "delivered"):
+        return []
+    return [
+        _sample(group, index, turns)
+        for index, completion in enumerate(group.completions)
+        if completion.reward is not None
+        for turns in _unbroken_runs(completion.turns)
+        if any(len(turn.generation_ids) for turn in turns)
+    ]
+
+
+def tool_metrics(turns: Iterable[TurnRecord], offered: Collection[str]) -> dict[str, float]:
+    """Calls, failures and mean seconds by tool. Names that the model made up share one key."""
+    by_name: dict[str, list[ToolCallRecord]] = defaultdict(list)
+    for turn in turns:
+        for call in turn.tool_calls:
+            by_name[call.name if call.name in offered else UNKNOWN_TOOL].append(call)
+    metrics: dict[str, float] = {}
+    for name, calls in by_name.items():
+        metrics[f"tools/{name}/call_total"] = len(calls)
+        metrics[f"tools/{name}/failure_total"] = sum(call.failed for call in calls)
+        metrics[f"tools/{name}/latency_s"] = sum(call.duration_s for call in calls) / len(calls)
+    return metrics
+
+
+def _unbroken_runs(turns: list[TurnRecord]) -> Iterator[list[TurnRecord]]:
+    starts = [index for index, turn in enumerate(turns) if turn.prompt_ids is not None]
+    for start, end in zip(starts, [*starts[1:], len(turns)], strict=False):
+        yield turns[start:end]
+
+
+def _sample(group: RolloutGroup, index: int, turns: list[TurnRecord]) -> RolloutSample:
+    prompt_ids = turns[0].prompt_ids
+    assert prompt_ids is not None
+    # Context and sampled ids alternate. What follows the last sampled token teaches nothing.
+    pieces = [prompt_ids, *(ids for turn in turns for ids in (turn.generation_ids, turn.tool_response_ids))]
+    pieces.pop()
+    mask = np.repeat(np.arange(len(pieces), dtype=np.int32) % 2, [len(piece) for piece in pieces])
+    logprobs = np.zeros(len(mask), np.float32)
+    logprobs[mask == 1] = np.concatenate([turn.generation_logprobs for turn in turns])
+    completion = group.completions[index]
+    return RolloutSample(
+        group_id=group.group_id,
+        completion_index=index,
+        input_ids=np.concatenate(pieces),
+        completion_mask=mask,
+        old_log_probs=logprobs,
+        advantage=completion.advantage,
+        model_version=min(span.version for turn in turns for span in turn.policy_spans),
+        metrics=_metrics(group, completion, turns),
+    )
+
+
+def _metrics(group: RolloutGroup, completion: RolloutCompletion, turns: list[TurnRecord]) -> dict[str, float]:
+    figures = {
+        **{name: value for name, value in group.metrics.items() if not name.startswith("tools/")},
+        "reward": completion.reward,
+        **{f"rewards/{name}": value for name, value in completion.rewards.items()},
+        "rollout/truncated": float(completion.truncated),
+        "rollout/num_turns": len(completion.turns),
+        "rollout/duration_s": completion.total_duration_s,
+        **tool_metrics(turns, group.tools),
+    }
+    return {name: value for name, value in figures.items() if value is not None}

@@ -1,0 +1,42 @@
+"""A request once the config has filled its gaps. This is what is stored, and what an executor runs."""
+
+from typing import Any
+
+import msgspec
+
+from rollout_schemas.records import Message, RolloutCompletion, RolloutGroup, Status
+
+
+class GroupSpec(msgspec.Struct, frozen=True, kw_only=True):
+    group_id: str
+    task_id: str | None
+    prompt: list[Message]
+    n: int
+    sampling: dict[str, Any]
+    max_turns: int
+    data: dict[str, Any]
+    tools: list[str]  # the environment's too
+    rewards: list[str]
+    environment: str | None
+    eval_only: bool
+
+    def group(
+        self,
+        status: Status,
+        reason: str | None,
+        completions: list[RolloutCompletion],
+        metrics: dict[str, float | None],
+    ) -> RolloutGroup:
+        return RolloutGroup(
+            group_id=self.group_id,
+            task_id=self.task_id,
+            status=status,
+            reason=reason,
+            prompt=self.prompt,
+            data=self.data,
+            sampling=self.sampling,
+            tools=self.tools,
+            eval_only=self.eval_only,
+            completions=completions,
+            metrics=metrics,
+        )

@@ -1,0 +1,79 @@
+"""Other model families' reply formats, read by the `renderers` package.
+
+Only its parsers are used. Its bridges turn control strings in a tool's output into control tokens, so
+prompts always come from the model's own template.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from rollout_schemas.records import Int32Array
+from rollout_worker.chat.parsing import Reply, ToolCall, checked_call
+from rollout_worker.chat.template import ToolSchema
+from rollout_worker.chat.tokenizer import ChatTokenizer
+from rollout_worker.errors import SetupError
+
+
+class _TokenizerView:
+    """The part of a transformers tokenizer that `renderers` uses."""
+
+    unk_token_id = None
+
+    def __init__(self, tokenizer: ChatTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.name_or_path = tokenizer.name
+        self.eos_token_id = tokenizer.token_id(tokenizer.named_tokens.get("eos_token", ""))
+
+    def encode(self, text: str, *_: Any, **__: Any) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text).tolist()
+        return ids
+
+    def decode(self, token_ids: Any, *_: Any, **__: Any) -> str:
+        return self._tokenizer.decode(np.array(token_ids, np.int32, ndmin=1))
+
+    def convert_tokens_to_ids(self, tokens: str | list[str]) -> Any:
+        find = self._tokenizer.token_id
+        return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
+
+
+class FamilyParser:
+    def __init__(self, family: str, tokenizer: ChatTokenizer, template_kwargs: dict[str, Any]) -> None:
+        try:
+            import renderers
+        except ImportError:
+            raise SetupError(
+                f"model.tool_format = {family!r} needs the 'renderers' extra: pip install '.[renderers]'"
+            ) from None
+        if family in ("auto", "default"):
+            raise SetupError(f"model.tool_format: {family!r} reads no tool calls; name the model's family")
+        try:
+            config = renderers.config_from_name(family)
+            shared = {
+                key: value for key, value in template_kwargs.items() if key in type(config).model_fields
+            }
+            self._renderer = renderers.create_renderer(_TokenizerView(tokenizer), type(config)(**shared))
+        except Exception as error:
+            raise SetupError(
+                f"model.tool_format = {family!r} does not fit {tokenizer.name}: {error}"
+            ) from None
+        self._tokenizer = tokenizer
+        self.stop_ids = frozenset(self._renderer.get_stop_token_ids())
+
+    def parse(self, ids: Int32Array, prompt_tail: Int32Array, tools: list[ToolSchema]) -> Reply:
+        parsed = self._renderer.parse_response(
+            ids.tolist(), tools=tools or None, prompt_ids=prompt_tail.tolist()
+        )
+        if parsed.tool_calls and not tools:
+            return Reply(self._tokenizer.decode(ids), None, [])
+        return Reply(parsed.content, parsed.reasoning_content, [_convert(call) for call in parsed.tool_calls])
+
+
+def _convert(call: Any) -> ToolCall:
+    if call.status not in ("ok", "unknown_tool"):
+        name = call.name if isinstance(call.name, str) and call.name.isprintable() else ""
+        return ToolCall(name, call.raw, f"the call is malformed ({call.status})")
+    # Back through JSON text, because `renderers` lets NaN and lone surrogates in.
+    arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments or {})
+    return checked_call(call.name if str(call.name).isprintable() else None, arguments, call.raw)

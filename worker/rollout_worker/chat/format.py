@@ -1,0 +1,122 @@
+"""One model's chat format: first prompts, the ids between turns, and the reading of replies."""
+
+from collections.abc import Collection
+
+from rollout_schemas.records import Int32Array, Message
+from rollout_worker.chat.bridge import (
+    ASKED,
+    PROBE_TOOL,
+    QUESTION,
+    SAID,
+    Bridge,
+    ReplyRole,
+    learn_bridge,
+    probe_reply,
+    turn_before,
+)
+from rollout_worker.chat.families import FamilyParser
+from rollout_worker.chat.files import TokenizerFiles
+from rollout_worker.chat.parsing import HermesParser, ReplyParser, ToolCall
+from rollout_worker.chat.template import ChatTemplate, TemplateFailure, ToolSchema
+from rollout_worker.chat.tokenizer import ChatTokenizer
+from rollout_worker.config import ModelConfig
+from rollout_worker.errors import SetupError
+from rollout_worker.text_files import open_text
+
+# Enough of a prompt's end for a parser to see whether it opened a reasoning block.
+PROMPT_TAIL_TOKENS = 32
+
+
+class ChatFormat:
+    """`reply_roles` says who will answer the model. A template that cannot render them is refused."""
+
+    def __init__(self, model: ModelConfig, source: str, reply_roles: Collection[ReplyRole] = ()) -> None:
+        files = TokenizerFiles.locate(model.tokenizer or source)
+        self.tokenizer = ChatTokenizer(files)
+        if model.chat_template:
+            with open_text(model.chat_template) as file:
+                text, name = file.read(), f"the chat template {model.chat_template}"
+        else:
+            text, name = files.chat_template("tool" in reply_roles), f"the chat template of {files.source}"
+        self.template = ChatTemplate(text, name, self.tokenizer.named_tokens | model.chat_template_kwargs)
+        self.parser: ReplyParser = (
+            HermesParser(self.tokenizer, splits_reasoning="</think>" in text)
+            if model.tool_format == "hermes"
+            else FamilyParser(model.tool_format, self.tokenizer, model.chat_template_kwargs)
+        )
+        self.stop_ids = self.tokenizer.eos_ids | self.parser.stop_ids
+        self.bridges: dict[str, Bridge] = {}
+        try:
+            if ASKED not in self.template.render([QUESTION], []):
+                raise TemplateFailure(f"{name} leaves out the text of a user's message")
+            self._learn("user", required="user" in reply_roles)
+            if "tool" in reply_roles:
+                self._check_tools_are_shown()
+                self._learn("tool", required=True)
+                self._check_calls_are_read(model.tool_format)
+        except TemplateFailure as failure:
+            raise SetupError(f"{failure}. Set model.chat_template to one that can do this") from None
+
+    def render(self, messages: list[Message], tools: list[ToolSchema]) -> Int32Array:
+        """The ids of a whole conversation, ending where the model is to go on."""
+        shield = self.tokenizer.shield
+        return self.tokenizer.encode(self.template.render(shield(messages), shield(tools)))
+
+    def suffix(
+        self,
+        prompt: list[Message],
+        replies: list[Message],
+        tools: list[ToolSchema],
+        last_id: int | None,
+        has_reasoning: bool,
+    ) -> Int32Array | None:
+        """The ids that follow a turn that ended in `last_id`, or None if history must be rendered again."""
+        bridge = self.bridges[replies[0]["role"]]
+        if bridge.rewrites_history or (bridge.drops_reasoning and has_reasoning):
+            return None
+        is_closed = last_id in self.stop_ids
+        if (
+            is_closed
+            and bridge.closer_is_role_marker
+            and last_id != self.tokenizer.control_ids[bridge.closer]
+        ):
+            return None
+        shield = self.tokenizer.shield
+        system = prompt[:1] if prompt[0]["role"] == "system" else []  # it can switch reasoning off
+        text = bridge.suffix(shield(system), shield(replies), shield(tools) if bridge.reads_tools else [])
+        ids = self.tokenizer.encode(text)  # with the closer, which decides how the text after it is split
+        return ids[1:] if is_closed else ids
+
+    def _learn(self, role: ReplyRole, required: bool) -> None:
+        try:
+            bridge = learn_bridge(self.template, self.tokenizer, role, self.stop_ids)
+        except TemplateFailure:
+            if required:
+                raise
+        else:
+            self.bridges[role] = bridge
+            self.stop_ids |= {self.tokenizer.control_ids[bridge.closer]}
+
+    def _check_tools_are_shown(self) -> None:
+        if PROBE_TOOL["function"]["name"] not in self.template.render([QUESTION], [PROBE_TOOL]):
+            raise TemplateFailure(f"tools are configured, but {self.template.name} ignores tools")
+
+    def _check_calls_are_read(self, tool_format: str) -> None:
+        """The parser must read a call as the template writes it: that is how the model learned to."""
+        bridge = self.bridges["tool"]
+        if not bridge.renders_calls:
+            return
+        reply = probe_reply("tool")
+        opening = self.template.render([QUESTION], [PROBE_TOOL])
+        whole = self.template.render([QUESTION, turn_before([reply]), reply], [PROBE_TOOL])
+        prompt_ids = self.tokenizer.encode(opening)
+        ids = self.tokenizer.encode(whole[: whole.find(bridge.closer, whole.find(SAID))])
+        pairs = enumerate(zip(prompt_ids, ids, strict=False))
+        start = next((i for i, (a, b) in pairs if a != b), len(prompt_ids))
+        calls = self.parser.parse(ids[start:], ids[:start][-PROMPT_TAIL_TOKENS:], [PROBE_TOOL]).calls
+        if calls != [ToolCall(PROBE_TOOL["function"]["name"], {"word": SAID})]:
+            raise SetupError(
+                f"{self.template.name} writes a tool call as {self.tokenizer.decode(ids[start:]).strip()!r}, "
+                f"which model.tool_format = {tool_format!r} cannot read. Set it to the model's family, "
+                "such as 'qwen3.5', 'llama-3' or 'glm-4.5' (docs/models.md lists them)"
+            )

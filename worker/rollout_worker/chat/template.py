@@ -1,0 +1,71 @@
+"""Renders a Jinja chat template as transformers does, in a sandbox."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from rollout_schemas.records import Message
+from rollout_worker.errors import SetupError
+
+ToolSchema = dict[str, Any]
+
+
+class TemplateFailure(Exception):
+    """The template would not render these messages."""
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks text for supervised training. Here it only encloses it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, and no model was trained on that."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, name: str, variables: dict[str, Any]) -> None:
+        self.source = source
+        self.name = name
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"{name}, line {error.lineno}: {error.message}") from None
+        self._variables = {"documents": None, **variables}
+
+    def render(self, messages: list[Message], tools: list[ToolSchema], open_turn: bool = True) -> str:
+        """With `open_turn`, the text ends where the model is to go on."""
+        try:
+            return self._template.render(
+                self._variables,
+                messages=[_with_thinking(message) for message in messages],
+                tools=tools or None,
+                add_generation_prompt=open_turn,
+            )
+        except Exception as error:
+            raise TemplateFailure(f"{self.name} cannot render the conversation: {error}") from None
+
+
+def _with_thinking(message: Message) -> Message:
+    """Templates know a message's reasoning by either of two names."""
+    reasoning = message.get("reasoning_content")
+    return message if reasoning is None else {"thinking": reasoning, **message}

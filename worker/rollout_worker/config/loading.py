@@ -1,0 +1,79 @@
+"""Reads a TOML file, then lays `ROLLOUT_SECTION__KEY` variables over it."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollout_schemas.codec import parse_untrusted_json
+from rollout_worker.config.sections import Config
+from rollout_worker.errors import SetupError, explain
+from rollout_worker.text_files import open_text
+
+_PREFIX = "ROLLOUT_"
+# Their values are text even where they look like JSON.
+_TEXT_KEYS = frozenset({"api_key", "name", "host", "tokenizer", "chat_template", "data_dir", "pattern"})
+
+
+def load_config(path: Path | None, environ: Mapping[str, str] = os.environ) -> Config:
+    """With no path, the environment holds the whole config."""
+    document = _read(path) if path else {}
+    variables = {name: keys for name in sorted(environ) if (keys := _keys_of(name))}
+    for name, keys in variables.items():
+        _put(document, keys, _value_of(keys[-1], environ[name]), name)
+    folder = path.absolute().parent if path else Path.cwd()
+    try:
+        return Config.model_validate(document, context={"folder": folder})
+    except ValidationError as error:
+        field, message = explain(error, Config)
+        blamed = (
+            name
+            for name, keys in variables.items()
+            if field and f"{'.'.join(keys)}.".startswith(f"{field.lower()}.")
+        )
+        raise SetupError(f"{next(blamed, path or 'config')}: {message}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path}: not valid TOML: {error}") from None
+
+
+def _keys_of(variable: str) -> list[str]:
+    """Other `ROLLOUT_*` variables, such as those that Kubernetes makes for a service, are not ours."""
+    keys = variable.removeprefix(_PREFIX).lower().split("__")
+    is_ours = len(keys) > 1 or (keys[0] in Config.model_fields and keys[0] != "version")
+    return keys if variable.startswith(_PREFIX) and is_ours else []
+
+
+def _value_of(key: str, text: str) -> Any:
+    try:
+        return text if key in _TEXT_KEYS else parse_untrusted_json(text)
+    except ValueError:
+        return text
+
+
+def _put(node: Any, keys: list[str], value: Any, variable: str) -> None:
+    key, *rest = keys
+    empty: Any = [] if rest and rest[0].isdecimal() and key == "backends" else {}
+    place: str | int
+    if isinstance(node, list) and key.isdecimal() and int(key) <= len(node):
+        place = int(key)
+        if place == len(node):
+            node.append(empty)
+    elif isinstance(node, dict):
+        place = next((known for known in node if known.lower() == key), key)
+        node.setdefault(place, empty)
+    else:
+        raise SetupError(f"{variable}: {key!r} has no place in the config; lists count from 0, with no gaps")
+    if rest:
+        _put(node[place], rest, value, variable)
+    else:
+        node[place] = value

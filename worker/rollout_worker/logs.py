@@ -1,0 +1,56 @@
+"""Log lines as text or JSON, with no secret in them."""
+
+import json
+import logging
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+# Short keys would match ordinary words, and give nothing away that guessing would not.
+_SHORTEST_SECRET = 6
+
+
+class Redactor:
+    """Takes the config's keys out of text that a server or users' code wrote."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+
+    def __call__(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[redacted]")
+        return text
+
+
+class _Formatter(logging.Formatter):
+    """Adds a record's `fields`. One event is one line, whatever its text holds, save for a traceback."""
+
+    def __init__(self, as_json: bool, redact: Redactor) -> None:
+        super().__init__()
+        self._as_json = as_json
+        self._redact = redact
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = record.getMessage()
+        fields: dict[str, Any] = getattr(record, "fields", {})
+        trace = self.formatException(record.exc_info) if record.exc_info else None
+        if self._as_json:
+            entry = {"time": time, "level": record.levelname.lower(), "message": message, **fields}
+            return self._redact(json.dumps({**entry, "traceback": trace} if trace else entry))
+        pairs = "".join(f" {name}={_short(value)}" for name, value in fields.items())
+        line = f"{time} {record.levelname:<7} {message if message.isprintable() else repr(message)}{pairs}"
+        return self._redact(f"{line}\n{trace}" if trace else line)
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+    return value if isinstance(value, str) and value.isalnum() else json.dumps(value)
+
+
+def configure_logs(log_format: str, level: str, secrets: Iterable[str]) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format == "json", Redactor(secrets)))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("rollout_worker").setLevel(level.upper())

@@ -1,0 +1,1 @@
+"""Loading and running users' tools, environments and rewards."""

@@ -1,0 +1,96 @@
+"""The built-in rewards. They have the shape of any user's reward, and run as one does."""
+
+import logging
+import re
+from decimal import Decimal
+from typing import Any
+
+Conversation = list[dict[str, Any]]
+Value = float | Exception | None
+
+
+def _final_text(completion: Conversation) -> str:
+    """The model's last words. A tool's output never counts as its answer."""
+    said = (message["content"] for message in reversed(completion) if message["role"] == "assistant")
+    return next(said, "")
+
+
+def _gold(answer: Any) -> str:
+    if isinstance(answer, float):
+        return f"{Decimal(repr(answer)).normalize():f}"  # 1e-07 is no LaTeX
+    return str(answer).strip()
+
+
+def _require(answers: list[Any] | None) -> list[Any]:
+    if answers is None:
+        raise ValueError("the request has no data.answer")
+    return answers
+
+
+class Math:
+    """1 if the final answer equals `data.answer` as mathematics, else 0."""
+
+    def __init__(self) -> None:
+        import math_verify  # here, because the other rewards can do without sympy
+        from math_verify.errors import TimeoutException
+
+        logging.getLogger("math_verify").setLevel(logging.CRITICAL)
+        self._parse, self._verify, self._timeout = math_verify.parse, math_verify.verify, TimeoutException
+        self._parse("$1$")  # its first call builds the parser, which must not count against a timeout
+
+    def __call__(self, completions: list[Conversation], answer: list[Any] | None = None) -> list[Value]:
+        return [
+            None if gold is None else self._check(self._parse_gold(_gold(gold)), _final_text(completion))
+            for completion, gold in zip(completions, _require(answer), strict=True)
+        ]
+
+    def _parse_gold(self, gold: str) -> list[Any]:
+        gold = gold.rpartition("####")[2].strip()  # GSM8K puts the working first
+        has_delimiters = gold.count("$") > 1 or any(mark in gold for mark in ("\\boxed", "\\(", "\\["))
+        parsed: list[Any] = self._parse(gold if has_delimiters else f"\\boxed{{{gold}}}")
+        if not gold or all(isinstance(item, str) for item in parsed):
+            raise ValueError(f"data.answer cannot be read as mathematics: {gold[:100]!r}")
+        return parsed
+
+    def _check(self, gold: list[Any], text: str) -> Value:
+        try:
+            return float(self._verify(gold, self._parse(text, raise_on_error=True), raise_on_error=True))
+        except self._timeout:
+            return TimeoutError("math-verify could not decide in time")
+        except Exception:
+            return 0.0  # what cannot be read as mathematics is a wrong answer
+
+
+class ExactMatch:
+    """1 if the last message equals `data.answer`, white space at the ends aside, else 0."""
+
+    def __init__(self, ignore_case: bool = False) -> None:
+        self._fold = str.casefold if ignore_case else str
+
+    def __call__(self, completions: list[Conversation], answer: list[Any] | None = None) -> list[Value]:
+        return [
+            None if gold is None else float(self._fold(_final_text(said).strip()) == self._fold(_gold(gold)))
+            for said, gold in zip(completions, _require(answer), strict=True)
+        ]
+
+
+class Regex:
+    """1 if `pattern` is found in the last message, else 0."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = re.compile(pattern)
+
+    def __call__(self, completions: list[Conversation]) -> list[Value]:
+        return [float(self._pattern.search(_final_text(said)) is not None) for said in completions]
+
+
+class LengthPenalty:
+    """0 up to `free_tokens` sampled tokens, then falling evenly to -1 at `max_tokens`."""
+
+    def __init__(self, max_tokens: int = 1024, free_tokens: int = 0) -> None:
+        if not 0 <= free_tokens < max_tokens:
+            raise ValueError("free_tokens must be at least 0 and below max_tokens")
+        self._free, self._span = free_tokens, max_tokens - free_tokens
+
+    def __call__(self, completion_ids: list[list[int]]) -> list[Value]:
+        return [max(-1.0, min(0, self._free - len(ids)) / self._span) for ids in completion_ids]

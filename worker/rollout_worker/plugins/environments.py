@@ -1,0 +1,126 @@
+"""Environments: one instance for each rollout, closed exactly once."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rollout_schemas.records import Message
+from rollout_worker.config import EnvironmentConfig
+from rollout_worker.plugins.calls import Call
+from rollout_worker.plugins.loading import accepted_keywords, is_async, only_accepted
+from rollout_worker.plugins.outcomes import PluginFailure, Score, as_score, as_text, describe
+from rollout_worker.plugins.schema import tool_schema
+from rollout_worker.plugins.threads import Threads
+from rollout_worker.plugins.tools import Tool, start_tool
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_NOT_TOOLS = ("reset", "get_reward", "get_user_message", "close")
+
+
+class EnvironmentType:
+    """What is known of an environment's class before any instance exists."""
+
+    def __init__(
+        self, name: str, cls: Any, config: EnvironmentConfig, max_chars: int, threads: Threads
+    ) -> None:
+        if not inspect.isclass(cls) or not callable(getattr(cls, "reset", None)):
+            raise TypeError("an environment must be a class with a reset method")
+        inspect.signature(cls).bind(**config.options)
+        self.name, self.config, self.max_chars, self.threads = name, config, max_chars, threads
+        self.build = functools.partial(cls, **config.options)
+        methods = {key: method for key, method in inspect.getmembers(cls, inspect.isroutine) if key[0] != "_"}
+        self.async_methods = {key for key, method in methods.items() if is_async(method)}
+        self.reset_keywords = accepted_keywords(methods["reset"])
+        self.names_prompt = "prompt" in inspect.signature(methods["reset"]).parameters
+        self.gives_reward = "get_reward" in methods
+        self.talks = "get_user_message" in methods
+        self.closes = "close" in methods
+        self.schemas = {
+            key: tool_schema(key, method, is_method=inspect.isfunction(inspect.getattr_static(cls, key)))
+            for key, method in methods.items()
+            if key not in _NOT_TOOLS and inspect.isfunction(method)
+        }
+
+
+class Environment:
+    """One rollout's instance. Its methods raise `PluginFailure`."""
+
+    def __init__(self, kind: EnvironmentType) -> None:
+        self._kind = kind
+        self._built: Call[Any] | None = None
+        self._instance: Any = None
+        self._last_call: Call[Any] | None = None
+        self.tools = {
+            name: Tool(schema, functools.partial(self._call_tool, name))
+            for name, schema in kind.schemas.items()
+        }
+
+    async def open(self, prompt: list[Message], data: dict[str, Any]) -> str | None:
+        """Build and reset the instance. Return its first observation, if it has one."""
+        kind = self._kind
+        self._built = Call(kind.build, lambda instance: instance, kind.threads)
+        self._instance = await self._wait_for("__init__", self._built)
+        arguments = only_accepted(
+            {"prompt": prompt, **data} if kind.names_prompt else data, kind.reset_keywords
+        )
+        return await self._call("reset", self._as_message, **copy.deepcopy(arguments))
+
+    async def user_message(self, conversation: Callable[[], list[Message]]) -> str | None:
+        if not self._kind.talks:
+            return None
+        return await self._call("get_user_message", self._as_message, copy.deepcopy(conversation()))
+
+    async def score(self) -> Score:
+        if not self._kind.gives_reward:
+            return None
+        try:
+            return await self._call("get_reward", as_score)
+        except PluginFailure as failure:
+            return str(failure)
+
+    async def close(self) -> None:
+        """A call that was left behind on a thread gets time to end first, so that what it opens is closed."""
+        if self._built is None or not self._kind.closes:
+            return
+        # An instance that is still being built has to be waited for: there is nothing to close yet.
+        self._instance = await asyncio.shield(self._built.future)
+        if isinstance(self._instance, PluginFailure):
+            return
+        if self._last_call and not self._last_call.future.done():
+            await asyncio.wait([self._last_call.future], timeout=min(1.0, self._kind.config.timeout_s))
+        try:
+            await self._call("close", lambda _: None)
+        except PluginFailure as failure:
+            logger.warning("%s", describe(failure))
+
+    async def _call(self, method: str, convert: Callable[[Any], T], /, *args: Any, **kwargs: Any) -> T:
+        call = Call(lambda: getattr(self._instance, method)(*args, **kwargs), convert, self._threads(method))
+        self._last_call = call
+        return await self._wait_for(method, call)
+
+    async def _wait_for(self, method: str, call: Call[T]) -> T:
+        try:
+            return await call.result(self._kind.config.timeout_s)
+        except PluginFailure as failure:
+            raise PluginFailure(f"environment {self._kind.name}: {method}: {failure}") from None
+
+    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        def method(**arguments: Any) -> Any:
+            return getattr(self._instance, name)(**arguments)
+
+        self._last_call = call = start_tool(method, arguments, self._kind.max_chars, self._threads(name))
+        return await call.result(self._kind.config.timeout_s)
+
+    def _threads(self, method: str) -> Threads | None:
+        return None if method in self._kind.async_methods else self._kind.threads
+
+    def _as_message(self, value: Any) -> str | None:
+        if value is not None and not isinstance(value, str):
+            raise PluginFailure(f"returned a {type(value).__name__}; it must return text or None")
+        return None if value is None else as_text(value, self._kind.max_chars)[0]

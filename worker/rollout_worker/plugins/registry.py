@@ -1,0 +1,115 @@
+"""Loads all the code that a config names, and owns its threads and processes."""
+
+import asyncio
+import contextlib
+import functools
+import traceback
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from rollout_schemas.records import UNKNOWN_TOOL
+from rollout_worker.config import Config, ToolConfig
+from rollout_worker.errors import SetupError
+from rollout_worker.plugins.environments import EnvironmentType
+from rollout_worker.plugins.host import Source
+from rollout_worker.plugins.loading import is_async, load_function, load_target
+from rollout_worker.plugins.outcomes import describe
+from rollout_worker.plugins.processes import ProcessPool
+from rollout_worker.plugins.rewards import Reward, async_reward
+from rollout_worker.plugins.schema import tool_schema
+from rollout_worker.plugins.threads import Threads
+from rollout_worker.plugins.tools import Tool, start_tool
+
+# Threads that one plugin may lose to calls that never return, beyond one for each rollout.
+_SPARE_THREADS = 256
+
+
+class Plugins:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._pools: list[ProcessPool] = []
+        self.tools: dict[str, Tool] = {}
+        self.environments: dict[str, EnvironmentType] = {}
+        for name, tool in config.tools.items():
+            with _blaming(f"tools.{name}"):
+                self.tools[name] = self._load_tool(name, tool)
+        for name, environment in config.environments.items():
+            with _blaming(f"environments.{name}"):
+                cls = load_target(environment.target, config.folder)
+                kind = EnvironmentType(
+                    name, cls, environment, config.rollout.max_tool_output_chars, self._threads(name)
+                )
+                if taken := kind.schemas.keys() & {*self.tools, UNKNOWN_TOOL}:
+                    raise TypeError(f"the tool name {min(taken)!r} is taken; rename that method")
+                self.environments[name] = kind
+        self.rewards = self._load_rewards()
+        if not self.rewards and not any(kind.gives_reward for kind in self.environments.values()):
+            raise SetupError("no reward is configured, and no environment has a get_reward method")
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        try:
+            for pool in self._pools:
+                await pool.start()
+            yield
+        finally:
+            await asyncio.gather(*(pool.close() for pool in self._pools))
+
+    def _threads(self, name: str) -> Threads:
+        return Threads(name, self._config.server.max_inflight + _SPARE_THREADS)
+
+    def _pool(self, size: int, sources: dict[str, Source]) -> ProcessPool:
+        self._pools.append(ProcessPool(size, self._config.folder, sources))
+        return self._pools[-1]
+
+    def _load_tool(self, name: str, tool: ToolConfig) -> Tool:
+        max_chars = self._config.rollout.max_tool_output_chars
+        function = load_function(tool.target, self._config.folder, {})
+        schema = tool_schema(name, function)
+        if tool.processes:
+            pool = self._pool(tool.processes, {f"tools.{name}": Source(tool.target, {}, max_chars)})
+            return Tool(schema, functools.partial(pool.call, f"tools.{name}", timeout_s=tool.timeout_s))
+        threads = None if is_async(function) else self._threads(name)
+
+        async def invoke(arguments: dict[str, Any]) -> tuple[str, bool]:
+            return await start_tool(function, arguments, max_chars, threads).result(tool.timeout_s)
+
+        return Tool(schema, invoke)
+
+    def _load_rewards(self) -> dict[str, Reward]:
+        config = self._config
+        rewards: dict[str, Reward] = {}
+        sources: dict[str, Source] = {}
+        for name, reward in config.rewards.items():
+            with _blaming(f"rewards.{name}"):
+                if reward.target and is_async(_called(load_target(reward.target, config.folder))):
+                    function = load_function(reward.target, config.folder, reward.options)
+                    rewards[name] = async_reward(function, reward.timeout_s)
+                else:
+                    target = reward.target or _builtin_target(str(reward.builtin))
+                    sources[f"rewards.{name}"] = Source(target, reward.options)
+        if sources:
+            pool = self._pool(config.scoring.processes, sources)
+            for name in config.rewards.keys() - rewards.keys():
+                timeout_s = config.rewards[name].timeout_s
+                rewards[name] = functools.partial(pool.call, f"rewards.{name}", timeout_s=timeout_s)
+        return rewards
+
+
+def _called(loaded: Any) -> Any:
+    """A sync class is built only in the child processes: it may hold a whole reward model."""
+    return loaded.__call__ if isinstance(loaded, type) else loaded
+
+
+def _builtin_target(builtin: str) -> str:
+    return f"rollout_worker.plugins.builtin_rewards:{builtin.title().replace('_', '')}"
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+        raise SetupError(f"{key} cannot be loaded: {describe(error)}{place}") from None

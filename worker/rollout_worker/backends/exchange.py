@@ -1,0 +1,140 @@
+"""What every protocol has in common: a request to send, and a checked generation or an error in return."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from rollout_schemas.records import Float32Array, Int32Array, PolicySpan
+
+T = TypeVar("T")
+
+FailureKind: TypeAlias = Literal[
+    "connection",
+    "timeout",
+    "server_error",
+    "unavailable",  # 503: paused for a weight update, or overloaded
+    "rate_limited",
+    "aborted",  # cut off, with nothing to go on from
+    "context_limit",
+    "rejected",  # any other 4xx
+    "protocol",  # a reply that cannot be trained on
+    "wrong_dialect",  # a Responses server that does not take vLLM's extra fields
+]
+
+# vLLM sends this in place of minus infinity.
+_LOGPROB_FLOOR = -9999.0
+_LOGPROB_CEILING = 1e-3
+
+
+class BackendError(Exception):
+    """`tokens` counts those that the server sampled for nothing."""
+
+    def __init__(self, kind: FailureKind, message: str, tokens: int = 0, retry_after_s: float = 0) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.tokens = tokens
+        self.retry_after_s = retry_after_s
+
+
+class ServerSpan(msgspec.Struct, gc=False):
+    version: str | int | None
+    start: int
+    end: int
+
+
+class Generation(msgspec.Struct, gc=False):
+    """One reply. A server that renders the prompt also gives `prompt_ids` and its output `items`."""
+
+    ids: Int32Array
+    logprobs: Float32Array
+    finish_reason: str
+    tokens: int
+    server_spans: list[ServerSpan] | None = None
+    prompt_ids: Int32Array | None = None
+    items: list[dict[str, Any]] | None = None
+    policy_spans: list[PolicySpan] = []
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What one attempt must know of the server that it goes to, and of the policy."""
+
+    kind: str
+    model: str
+    base_model: str
+    max_context: int | None
+    cache_salt: str | None
+    takes_vllm_fields: bool
+
+
+class Exchange(NamedTuple):
+    path: str
+    body: bytes
+    read: Callable[[bytes], Generation]
+
+
+def decode_reply(decoder: msgspec.json.Decoder[T], payload: bytes) -> T:
+    try:
+        return decoder.decode(payload)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise BackendError("protocol", f"the reply is not what this kind of backend sends: {error}") from None
+
+
+def checked_ids(ids: Sequence[int]) -> Int32Array:
+    try:
+        array = np.fromiter(ids, np.int32, len(ids))
+        if not len(array) or array.min() >= 0:
+            return array
+    except OverflowError:
+        pass
+    raise BackendError("protocol", "the reply holds a token id that no vocabulary has")
+
+
+def checked_tokens(
+    ids: Sequence[int] | None, logprobs: Sequence[float | None] | None, claimed: int | None
+) -> tuple[Int32Array, Float32Array]:
+    """`claimed` is the count in the reply's usage. Nothing is ever put in a missing value's place."""
+
+    def unusable(problem: str) -> BackendError:
+        return BackendError("protocol", problem, tokens=max(claimed or 0, len(ids or ())))
+
+    if ids is None:
+        raise unusable("the reply has no token ids, so this server cannot give training data")
+    if claimed is not None and claimed != len(ids):
+        raise unusable(f"the reply has {len(ids)} token ids, but its usage says {claimed}")
+    if logprobs is None and ids:
+        raise unusable("the reply has no logprobs, so this server cannot give training data")
+    if len(logprobs or ()) != len(ids):
+        raise unusable(f"the reply has {len(logprobs or ())} logprobs for {len(ids)} token ids")
+    values = np.fromiter(logprobs or (), np.float64, len(ids))  # null becomes NaN, which fails both bounds
+    if len(values) and not (values.min() > _LOGPROB_FLOOR and values.max() <= _LOGPROB_CEILING):
+        index = int(np.argmin((values > _LOGPROB_FLOOR) & (values <= _LOGPROB_CEILING)))
+        shown = "null" if np.isnan(values[index]) else f"{values[index]:g}"
+        raise unusable(f"the logprob of sampled token {index} is {shown}")
+    return checked_ids(ids), values.astype(np.float32)
+
+
+class TokenRequest(NamedTuple):
+    """An ids-in, ids-out call. `settings` holds the sampling fields, under vLLM's names."""
+
+    prompt_json: bytearray
+    prompt_size: int
+    max_tokens: int
+    seed: int
+    settings: dict[str, Any]
+
+    def check(self, generation: Generation, prompt_tokens: int | None) -> Generation:
+        """`prompt_tokens` is the prompt's size by the reply's usage."""
+        reason, problem = generation.finish_reason, None
+        if prompt_tokens is not None and prompt_tokens != self.prompt_size:
+            problem = f"the server saw {prompt_tokens} prompt tokens, but {self.prompt_size} were sent"
+        elif reason not in ("stop", "length", "abort", "repetition"):
+            problem = f"the reply's finish reason is {reason!r}"
+        elif not generation.tokens and reason == "stop":
+            problem = "the reply has no token ids, not even a stop token"
+        if problem:
+            raise BackendError("protocol", problem, generation.tokens)
+        return generation

@@ -1,0 +1,191 @@
+"""Routes groups to model servers. This is the only layer that retries."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+
+import aiohttp
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
+from rollout_worker.backends.policy import PolicyState
+from rollout_worker.backends.server import Server
+from rollout_worker.backends.transport import Transport, open_session
+from rollout_worker.config import BackendConfig, Config
+from rollout_worker.logs import Redactor
+
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 10.0
+_RETRIED = ("connection", "timeout", "server_error", "aborted")
+
+
+class ServerPool:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        config: Config,
+        backends: Sequence[BackendConfig],
+        metrics: WorkerMetrics,
+    ) -> None:
+        self.config = config
+        self.metrics = metrics
+        self.policy = PolicyState()
+        self.is_paused = False
+        redact, timeout_s = Redactor(config.secrets), config.rollout.request_timeout_s
+        self.servers = [
+            Server(backend, Transport(session, backend, timeout_s, redact), self._server_changed)
+            for backend in backends
+        ]
+        self._changed = asyncio.Event()
+        self._turn = 0
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls, config: Config, backends: Sequence[BackendConfig], metrics: WorkerMetrics
+    ) -> AsyncIterator["ServerPool"]:
+        async with open_session() as session:
+            pool = cls(session, config, backends, metrics)
+            try:
+                await asyncio.gather(*(server.start() for server in pool.servers))
+                yield pool
+            finally:
+                await asyncio.gather(*(server.close() for server in pool.servers))
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        self._wake()
+
+    def target(self, server: Server) -> Target:
+        model = self.config.model
+        limits = [limit for limit in (model.max_context, server.max_context) if limit]
+        return Target(
+            kind=server.config.kind,
+            model=self.policy.model or model.name,
+            base_model=model.name,
+            max_context=min(limits, default=None),
+            cache_salt=self.policy.cache_salt if self.config.rollout.cache_salt else None,
+            takes_vllm_fields=server.takes_vllm_fields,
+        )
+
+    def least_loaded(self) -> Server | None:
+        """Ties go round in turn."""
+        self._turn = (self._turn + 1) % len(self.servers)
+        rotated = self.servers[self._turn :] + self.servers[: self._turn]
+        return min((server for server in rotated if server.state == "up"), key=lambda s: s.load, default=None)
+
+    async def wait_for_change(self) -> None:
+        """A pause is bounded by the rollout's deadline alone, an outage also by the request timeout."""
+        is_outage = not self.is_paused and all(server.state == "down" for server in self.servers)
+        timeout_s = self.config.rollout.request_timeout_s
+        try:
+            async with asyncio.timeout(timeout_s if is_outage else None):
+                await self._changed.wait()
+        except TimeoutError:
+            raise BackendError(
+                "connection", f"no server was up for {timeout_s:g} s ({self.problems()})"
+            ) from None
+
+    def problems(self) -> str:
+        return "; ".join(
+            f"{server.name}: {server.problem}" for server in self.servers if server.state != "up"
+        )
+
+    def _server_changed(self, server: Server) -> None:
+        self.metrics.backend_up.labels(server.name).set(server.state != "down")
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+class Route:
+    """One group's calls. They stay on one server, for its prefix cache, as long as that server is up.
+
+    It counts each token that the group is sent, and knows the versions that they are or may be from.
+    """
+
+    def __init__(self, pool: ServerPool, rollouts: int) -> None:
+        self.tokens = 0
+        self._pool = pool
+        self._rollouts = rollouts
+        self._server: Server | None = None
+        self._versions: set[int] = set()
+        self._dispatched: Counter[int] = Counter()
+
+    def versions(self) -> set[int]:
+        return self._versions | {version for version, calls in self._dispatched.items() if calls}
+
+    def rollout_ended(self) -> None:
+        self._rollouts -= 1
+        if self._server:
+            self._server.load -= 1
+
+    async def call(self, prepare: Callable[[Target], Exchange]) -> Generation:
+        """`prepare` runs for each attempt, because the server and the policy can change in between."""
+        pool, retries = self._pool, 0
+        while True:
+            server = self._server
+            if server is None or server.state != "up" or pool.is_paused:
+                server = await self._find_server()
+            target = pool.target(server)
+            exchange = prepare(target)
+            try:
+                return await self._attempt(server, exchange)
+            except BackendError as error:
+                if error.kind == "wrong_dialect" and target.takes_vllm_fields and target.kind == "responses":
+                    server.takes_vllm_fields = False
+                    continue
+                is_wait = error.kind in ("unavailable", "rate_limited")
+                if is_wait or error.kind in ("connection", "timeout", "server_error"):
+                    server.failed(
+                        error, any(other.state == "up" for other in pool.servers if other is not server)
+                    )
+                if is_wait:
+                    continue
+                if error.kind not in _RETRIED or retries == pool.config.rollout.max_retries:
+                    tries = f" (tried {retries + 1} times)" if retries else ""
+                    raise BackendError(error.kind, f"{server.name}: {error}{tries}") from None
+            await asyncio.sleep(
+                min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2**retries) * random.uniform(0.5, 1)
+            )
+            retries += 1
+
+    async def _find_server(self) -> Server:
+        pool = self._pool
+        while True:
+            if not pool.is_paused:
+                if self._server and self._server.state == "up":
+                    return self._server
+                if server := pool.least_loaded():
+                    if self._server:
+                        self._server.load -= self._rollouts
+                    self._server = server
+                    server.load += self._rollouts
+                    return server
+            await pool.wait_for_change()
+
+    async def _attempt(self, server: Server, exchange: Exchange) -> Generation:
+        pool = self._pool
+        version, started_at = pool.policy.version, time.perf_counter()
+        outcome, tokens = "cancelled", 0
+        self._dispatched[version] += 1
+        try:
+            generation = exchange.read(await server.transport.post(exchange.path, exchange.body))
+            outcome, tokens = "aborted" if generation.finish_reason == "abort" else "ok", generation.tokens
+        except BackendError as error:
+            outcome, tokens = error.kind, error.tokens
+            raise
+        finally:
+            self._dispatched[version] -= 1
+            self.tokens += tokens
+            pool.metrics.model_call(server.name, outcome, time.perf_counter() - started_at, tokens)
+        server.succeeded()
+        generation.policy_spans = pool.policy.spans(generation.server_spans, len(generation.ids), version)
+        for span in generation.policy_spans:
+            self._versions.add(span.version)
+        return generation

@@ -1,0 +1,176 @@
+"""The Responses API. The server renders the prompt, and gives ids in vLLM's fields or in NeMo Gym's."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from rollout_schemas.records import Int32Array, Message
+from rollout_worker.backends.exchange import (
+    BackendError,
+    Exchange,
+    Generation,
+    Target,
+    checked_ids,
+    checked_tokens,
+    decode_reply,
+)
+
+Item = dict[str, Any]
+
+# A server that names one of these in a 4xx does not take vLLM's extra fields.
+VLLM_ONLY_FIELDS = ("enable_response_messages", "cache_salt", "seed", "top_k", "min_p", "repetition_penalty")
+# Left out for other servers where they change nothing.
+_NEUTRAL: dict[str, Any] = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+
+
+class ResponsesRequest(NamedTuple):
+    """With no `is_finished`, no ids are expected: the rollout is for evaluation."""
+
+    items: list[Item]
+    tools: list[dict[str, Any]]
+    max_tokens: int
+    seed: int
+    settings: dict[str, Any]
+    template_kwargs: dict[str, Any]
+    is_finished: Callable[[Int32Array], bool] | None
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int] | None = None
+
+
+class _Usage(msgspec.Struct):
+    output_tokens: int | None = None
+
+
+class _Incomplete(msgspec.Struct):
+    reason: str | None = None
+
+
+class _Logprob(msgspec.Struct, gc=False):
+    logprob: float | None = None
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+    logprobs: list[_Logprob] | None = None
+
+
+class _Output(msgspec.Struct):
+    type: str = "message"
+    content: list[_Part] | None = None
+    prompt_token_ids: list[int] | None = None
+    generation_token_ids: list[int] | None = None
+    generation_log_probs: list[float | None] | None = None
+
+
+class _Reply(msgspec.Struct):
+    output: list[msgspec.Raw]
+    status: str | None = None
+    error: Any = None
+    incomplete_details: _Incomplete | None = None
+    usage: _Usage | None = None
+    input_messages: list[_Tokens] | None = None
+    output_messages: list[_Tokens] | None = None
+
+
+_REPLY, _OUTPUT = msgspec.json.Decoder(_Reply), msgspec.json.Decoder(_Output)
+
+
+def exchange(request: ResponsesRequest, target: Target) -> Exchange:
+    body: dict[str, Any] = {"model": target.model, "input": request.items, "store": False}
+    body["max_output_tokens"] = request.max_tokens
+    if request.tools:
+        body["tools"] = [_flat_tool(tool["function"]) for tool in request.tools]
+    if target.takes_vllm_fields:
+        body |= request.settings
+        body |= {"seed": request.seed, "enable_response_messages": True}
+        body["include"] = ["message.output_text.logprobs"]
+        # The tools stay in the prompt, but a call comes back as raw text, which alone has logprobs.
+        body["tool_choice"] = "none"
+        if target.cache_salt:
+            body["cache_salt"] = target.cache_salt
+        if request.template_kwargs:
+            body["chat_template_kwargs"] = request.template_kwargs
+    else:
+        body |= {key: value for key, value in request.settings.items() if _NEUTRAL.get(key, ...) != value}
+    return Exchange("/v1/responses", msgspec.json.encode(body), lambda payload: _read(payload, request))
+
+
+def input_items(messages: list[Message]) -> Iterator[Item]:
+    for message in messages:
+        if message["role"] == "tool":
+            call_id = message.get("tool_call_id", "")
+            yield {"type": "function_call_output", "call_id": call_id, "output": message["content"]}
+            continue
+        if message["content"] or not message.get("tool_calls"):
+            yield {"role": message["role"], "content": message["content"]}
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+            yield {"type": "function_call", "call_id": call.get("id", ""), "name": name, "arguments": text}
+
+
+def texts_of(items: list[Item], kind: str) -> str:
+    """All the text in the output items of one type, such as `message` or `reasoning`."""
+    chosen = (item for item in items if item.get("type", "message") == kind)
+    parts = (part for item in chosen for part in item.get("content") or item.get("summary") or ())
+    return "".join(str(part.get("text") or part.get("refusal") or "") for part in parts)
+
+
+def _flat_tool(function: dict[str, Any]) -> dict[str, Any]:
+    described = {key: function[key] for key in ("name", "description", "parameters")}
+    return {"type": "function", **described, "strict": False}
+
+
+def _read(payload: bytes, request: ResponsesRequest) -> Generation:
+    reply = decode_reply(_REPLY, payload)
+    claimed = reply.usage.output_tokens if reply.usage else None
+    finish_reason = _finish_reason(reply, claimed or 0)
+    outputs = [decode_reply(_OUTPUT, bytes(raw)) for raw in reply.output]
+    from_gym = next((output for output in reversed(outputs) if output.generation_token_ids is not None), None)
+    is_raw_text = bool(reply.output_messages) and all(output.type != "function_call" for output in outputs)
+    items = None if is_raw_text else [msgspec.json.decode(raw) for raw in reply.output]
+    if request.is_finished is None:
+        return Generation(
+            np.empty(0, np.int32), np.empty(0, np.float32), finish_reason, claimed or 0, items=items
+        )
+
+    if from_gym:
+        prompt_ids, sampled = from_gym.prompt_token_ids, from_gym.generation_token_ids
+        given = from_gym.generation_log_probs
+    elif reply.input_messages and reply.output_messages:
+        prompt_ids, sampled = reply.input_messages[0].tokens, reply.output_messages[0].tokens
+        parts = (part for output in outputs for part in output.content or ())
+        given = [entry.logprob for part in parts for entry in part.logprobs or ()] or None
+    else:
+        raise BackendError(
+            "protocol",
+            "the reply has no token ids, so this server cannot give training data; "
+            "to evaluate with it, set eval_only = true on the backend",
+            claimed or 0,
+        )
+    # vLLM calls an aborted request "completed". Only a stop token, or a whole call, shows that it was.
+    has_call = any(output.type == "function_call" for output in outputs)
+    was_cut = sampled is not None and not has_call and not request.is_finished(checked_ids(sampled))
+    if finish_reason == "stop" and was_cut:
+        raise BackendError("aborted", "the server broke the reply off", len(sampled or ()))
+    ids, logprobs = checked_tokens(sampled, given, claimed)
+    if not prompt_ids:
+        raise BackendError("protocol", "the reply has no prompt token ids", len(ids))
+    return Generation(ids, logprobs, finish_reason, len(ids), prompt_ids=checked_ids(prompt_ids), items=items)
+
+
+def _finish_reason(reply: _Reply, tokens: int) -> str:
+    cut_by = reply.incomplete_details.reason if reply.incomplete_details else None
+    if cut_by == "max_output_tokens" or (cut_by is None and reply.status == "incomplete"):
+        return "length"
+    if cut_by:
+        raise BackendError("protocol", f"the reply is incomplete: {cut_by}", tokens)
+    if reply.status == "cancelled":
+        raise BackendError("aborted", "the server broke the reply off", tokens)
+    if reply.error or reply.status not in (None, "completed"):
+        raise BackendError("server_error", f"the reply's status is {reply.status}: {reply.error}", tokens)
+    return "stop"

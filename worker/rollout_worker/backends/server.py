@@ -1,0 +1,117 @@
+"""One model server's health: it is taken out when it fails, probed, and brought back."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from typing import Any, Literal
+
+from rollout_worker.backends.exchange import BackendError
+from rollout_worker.backends.transport import Transport
+from rollout_worker.config import BackendConfig
+
+logger = logging.getLogger(__name__)
+
+_FAILURES_TO_TAKE_OUT = 3
+_FIRST_PROBE_S = 0.1
+_SLOWEST_PROBE_S = 2.0
+# How long a server that passes probes but keeps failing calls is left out, if others can do its work.
+_LONGEST_REST_S = 30.0
+
+
+class Server:
+    """`busy` means that it asked for a wait, with 503 or 429; `down`, that it fails or cannot be reached."""
+
+    def __init__(
+        self, config: BackendConfig, transport: Transport, on_change: Callable[["Server"], None]
+    ) -> None:
+        self.config = config
+        self.name = config.label
+        self.transport = transport
+        self.state: Literal["up", "busy", "down"] = "down"
+        self.problem = "not probed yet"
+        self.max_context: int | None = None
+        self.models: list[str] = []
+        self.takes_vllm_fields = not config.eval_only
+        self.load = 0  # unfinished rollouts of the groups that are on it
+        self._on_change = on_change
+        self._failures = 0
+        self._strikes = 0
+        self._recovery: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        await self._probe()
+        if self.state != "up":
+            self._on_change(self)
+            logger.warning("%s is not ready (%s); it is probed until it is", self.name, self.problem)
+            self._recovery = asyncio.create_task(self._recover(_FIRST_PROBE_S))
+
+    async def close(self) -> None:
+        if self._recovery:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery])
+
+    def succeeded(self) -> None:
+        self._failures = self._strikes = 0
+
+    def failed(self, error: BackendError, has_others: bool) -> None:
+        if self.state != "up":
+            return
+        asks_for_wait = error.kind in ("unavailable", "rate_limited")
+        self._failures += not asks_for_wait
+        if not asks_for_wait and self._failures < _FAILURES_TO_TAKE_OUT:
+            return
+        longest_s = _LONGEST_REST_S if has_others and not asks_for_wait else _SLOWEST_PROBE_S
+        rest_s = min(longest_s, _FIRST_PROBE_S * 2**self._strikes) * random.uniform(0.8, 1.2)
+        self._strikes = min(self._strikes + 1, 16)
+        self._failures = 0
+        self._set("busy" if asks_for_wait else "down", str(error))
+        self._recovery = asyncio.create_task(self._recover(max(rest_s, error.retry_after_s)))
+
+    async def _recover(self, delay_s: float) -> None:
+        while self.state != "up":
+            await asyncio.sleep(delay_s)
+            await self._probe()
+            # GPUs idle from the end of a pause until it is noticed, so that is asked about often.
+            delay_s = _FIRST_PROBE_S if self.state == "busy" else min(2 * delay_s, _SLOWEST_PROBE_S)
+
+    async def _probe(self) -> None:
+        try:
+            if self.state == "busy":
+                answer = await self._ask("/is_paused") if self.takes_vllm_fields else None
+                if isinstance(answer, dict) and answer.get("is_paused"):
+                    return
+            else:
+                await self._ask("/health")
+                self._read_models(await self._ask("/v1/models"))
+        except BackendError as error:
+            if self.state == "down" or error.kind != "unavailable":
+                self._set("down", str(error))
+                return
+        self._set("up", "")
+
+    async def _ask(self, path: str) -> Any:
+        """A server that lacks the route, or wants a key for it, is there all the same."""
+        try:
+            return await self.transport.get_json(path)
+        except BackendError as error:
+            if error.kind in ("connection", "timeout", "server_error", "unavailable"):
+                raise
+            return None
+
+    def _read_models(self, listing: Any) -> None:
+        listed = listing.get("data") if isinstance(listing, dict) else None
+        cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+        self.models = [str(card.get("id")) for card in cards]
+        lengths = [length for card in cards if isinstance(length := card.get("max_model_len"), int)]
+        self.max_context = max(lengths, default=None)
+
+    def _set(self, state: Literal["up", "busy", "down"], problem: str) -> None:
+        if state == "down" and self.state != "down":
+            logger.warning("%s is taken out: %s", self.name, problem)
+        elif state == "up" and self.state == "down" and self._recovery:
+            logger.info("%s is back", self.name)
+        is_change = state != self.state
+        self.state, self.problem = state, problem
+        if is_change:
+            self._on_change(self)

@@ -1,0 +1,118 @@
+"""HTTP to one model server. Every way in which that can fail becomes a `BackendError`."""
+
+import email.utils
+import errno
+import re
+import time
+from typing import Any
+
+import aiohttp
+import msgspec
+import yarl
+
+from rollout_worker.backends.exchange import BackendError, FailureKind
+from rollout_worker.backends.responses import VLLM_ONLY_FIELDS
+from rollout_worker.config import BackendConfig
+from rollout_worker.logs import Redactor
+
+# vLLM closes a connection that has been idle for 5 s. Letting go first avoids racing with that.
+_KEEP_ALIVE_S = 4
+_CONNECT_TIMEOUT_S = 20
+_PROBE_TIMEOUT_S = 10
+_MAX_RETRY_AFTER_S = 600
+_CONTEXT_ERROR = re.compile(
+    r"context[ _](length|window)|maximum model length|longer than the max", re.IGNORECASE
+)
+
+
+def open_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
+class Transport:
+    def __init__(
+        self, session: aiohttp.ClientSession, config: BackendConfig, timeout_s: float, redact: Redactor
+    ) -> None:
+        self._session = session
+        self._redact = redact
+        self._base_url = config.url
+        self._urls: dict[str, yarl.URL] = {}
+        self._timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
+        self._headers = {"Content-Type": "application/json"}
+        if config.api_key:
+            self._headers["Authorization"] = f"Bearer {config.api_key.get_secret_value()}"
+
+    async def post(self, path: str, body: bytes) -> bytes:
+        """Cancelling this closes the connection, which stops the server's work."""
+        return await self._request("POST", path, body, self._timeout)
+
+    async def get_json(self, path: str) -> Any:
+        """For small questions about the server. An answer that is not JSON is None."""
+        payload = await self._request("GET", path, None, aiohttp.ClientTimeout(total=_PROBE_TIMEOUT_S))
+        try:
+            return msgspec.json.decode(payload)
+        except (ValueError, msgspec.MsgspecError):
+            return None
+
+    async def _request(
+        self, method: str, path: str, body: bytes | None, timeout: aiohttp.ClientTimeout
+    ) -> bytes:
+        url = self._urls.get(path) or self._urls.setdefault(path, yarl.URL(self._base_url + path))
+        try:
+            async with self._session.request(
+                method, url, data=body, headers=self._headers, timeout=timeout, allow_redirects=False
+            ) as response:
+                payload = await response.read()
+        except aiohttp.ConnectionTimeoutError:
+            raise BackendError("connection", f"no connection within {_CONNECT_TIMEOUT_S} s") from None
+        except TimeoutError:
+            raise BackendError("timeout", f"no answer within {timeout.total:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                raise BackendError(
+                    "connection", "out of file descriptors: raise `ulimit -n`, or lower server.max_inflight"
+                ) from None
+            raise BackendError("connection", self._redact(str(error) or type(error).__name__)) from None
+        if response.status == 200:
+            return payload
+        message = self._redact(_message_in(payload))[:500]
+        raise BackendError(
+            _failure_kind(response.status, message),
+            f"HTTP {response.status}: {message}",
+            retry_after_s=_seconds(response.headers.get("Retry-After")),
+        )
+
+
+def _failure_kind(status: int, message: str) -> FailureKind:
+    if status == 503:
+        return "unavailable"
+    if status == 429:
+        return "rate_limited"
+    if status >= 500 or status == 408:
+        return "server_error"
+    if status == 400 and _CONTEXT_ERROR.search(message):
+        return "context_limit"
+    calls_it_unknown = re.search("unknown|unrecogni|unsupported|unexpected|extra", message, re.IGNORECASE)
+    if status in (400, 422) and calls_it_unknown and any(field in message for field in VLLM_ONLY_FIELDS):
+        return "wrong_dialect"
+    return "rejected"
+
+
+def _message_in(payload: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(payload)["error"]["message"])
+    except (ValueError, msgspec.MsgspecError, LookupError, TypeError, RecursionError):
+        return " ".join(payload[:10_000].decode(errors="replace").split())
+
+
+def _seconds(retry_after: str | None) -> float:
+    """The header holds seconds or a date."""
+    if not retry_after:
+        return 0
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        date = email.utils.parsedate_tz(retry_after)
+        seconds = email.utils.mktime_tz(date) - time.time() if date else 0
+    return min(seconds, _MAX_RETRY_AFTER_S) if seconds > 0 else 0

@@ -1,0 +1,67 @@
+"""vLLM's `/v1/completions`, with ids in and ids out."""
+
+import msgspec
+
+from rollout_worker.backends.exchange import (
+    BackendError,
+    Exchange,
+    Generation,
+    ServerSpan,
+    Target,
+    TokenRequest,
+    checked_tokens,
+    decode_reply,
+)
+
+
+# Only the fields named here are decoded. Most of a reply, the echoed prompt and the texts, is skipped.
+class _Logprobs(msgspec.Struct, gc=False):
+    token_logprobs: list[float | None] | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[ServerSpan] | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Reply(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+    usage: _Usage | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Reply)
+
+
+def exchange(request: TokenRequest, target: Target) -> Exchange:
+    body = {
+        **request.settings,
+        "model": target.model,
+        "max_tokens": request.max_tokens,
+        "seed": request.seed,
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_weight_versions": True,
+        "prompt": msgspec.Raw(request.prompt_json),
+    }
+    if target.cache_salt:
+        body["cache_salt"] = target.cache_salt
+    return Exchange("/v1/completions", msgspec.json.encode(body), lambda payload: _read(payload, request))
+
+
+def _read(payload: bytes, request: TokenRequest) -> Generation:
+    reply = decode_reply(_DECODER, payload)
+    if len(reply.choices) != 1:
+        raise BackendError("protocol", f"the reply has {len(reply.choices)} choices, not 1")
+    choice, usage = reply.choices[0], reply.usage or _Usage()
+    ids, logprobs = checked_tokens(
+        choice.token_ids, choice.logprobs.token_logprobs if choice.logprobs else None, usage.completion_tokens
+    )
+    generation = Generation(ids, logprobs, str(choice.finish_reason), len(ids), choice.weight_versions)
+    return request.check(generation, usage.prompt_tokens)

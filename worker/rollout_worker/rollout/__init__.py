@@ -1,0 +1,1 @@
+"""One rollout: the turn loop, and the two ways of holding a conversation with a model server."""

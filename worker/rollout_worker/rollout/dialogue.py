@@ -1,0 +1,128 @@
+"""A conversation with the model, as the turn loop sees it."""
+
+import abc
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollout_schemas import to_json
+from rollout_schemas.records import Int32Array, Message, StopReason, TurnRecord
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.exchange import Generation
+from rollout_worker.backends.pool import Route
+from rollout_worker.chat.format import ChatFormat
+from rollout_worker.chat.parsing import Reply, ToolCall
+from rollout_worker.chat.template import ToolSchema
+
+_SERVER_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Turn(NamedTuple):
+    """`cut_by` is set if the model did not get to finish. Such a turn has no calls."""
+
+    record: TurnRecord
+    calls: list[ToolCall]
+    cut_by: StopReason | None
+
+
+@dataclass(slots=True)
+class GroupContext:
+    """What the rollouts of one group share."""
+
+    spec: GroupSpec
+    route: Route
+    tools: list[ToolSchema]
+    settings: dict[str, Any]
+
+
+def server_settings(sampling: dict[str, Any], stop_ids: frozenset[int]) -> dict[str, Any]:
+    """Every sampling field is sent, because a server fills a missing one from the model's own defaults."""
+    settings: dict[str, Any] = {name: sampling[name] for name in _SERVER_SETTINGS} | sampling["extra"]
+    if sampling["stop"]:
+        settings["stop"] = sampling["stop"]
+    if stop_ids and not settings.get("ignore_eos"):
+        settings["stop_token_ids"] = sorted(stop_ids.union(settings.get("stop_token_ids", ())))
+    return settings
+
+
+def call_seeds(spec: GroupSpec, index: int) -> Iterator[int]:
+    """A seed for each call of one rollout. They are hashed, because near seeds can share samples."""
+    seed = spec.sampling["seed"]
+    key = os.urandom(16) if seed is None else hashlib.sha256(to_json([seed, index, spec.prompt])).digest()
+    for number in itertools.count():
+        yield int.from_bytes(hashlib.blake2b(b"%d" % number, key=key, digest_size=8).digest()) >> 1
+
+
+class Dialogue(abc.ABC):
+    def __init__(self, group: GroupContext, index: int) -> None:
+        self.prompt = group.spec.prompt
+        self.turns: list[TurnRecord] = []
+        self._group = group
+        self._seeds = call_seeds(group.spec, index)
+        self._max_tokens: int = group.spec.sampling["max_tokens"]
+        self._call_count = 0
+
+    @abc.abstractmethod
+    async def open(self, prompt: list[Message]) -> None:
+        """Start from this prompt."""
+
+    @abc.abstractmethod
+    async def generate(self) -> Turn:
+        """Have the model speak, and record its turn. Raises `BackendError`."""
+
+    @abc.abstractmethod
+    def answer(self, replies: list[Message]) -> None:
+        """Add the replies to the last turn: all from tools, or one from the user."""
+
+    def conversation(self) -> list[Message]:
+        return [*self.prompt, *(message for turn in self.turns for message in turn.messages)]
+
+    def _read(self, chat: ChatFormat, generation: Generation, prompt_tail: Int32Array) -> Reply:
+        ids, is_whole = generation.ids, generation.finish_reason == "stop"
+        has_stop_token = len(ids) > 0 and int(ids[-1]) in chat.stop_ids
+        reply = chat.parser.parse(
+            ids[:-1] if has_stop_token else ids, prompt_tail, self._group.tools if is_whole else []
+        )
+        if is_whole and not has_stop_token:
+            for stop in self._group.spec.sampling["stop"]:
+                reply = reply._replace(content=reply.content.partition(stop)[0])
+        return reply
+
+    def _record(
+        self, reply: Reply, generation: Generation, prompt_ids: Int32Array | None, started_at: float
+    ) -> Turn:
+        message: Message = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        calls = [
+            call if call.call_id else call._replace(call_id=self._next_call_id()) for call in reply.calls
+        ]
+        if calls:
+            message["tool_calls"] = [_as_chat_call(call) for call in calls]
+        record = TurnRecord(
+            messages=[message],
+            prompt_ids=prompt_ids,
+            generation_ids=generation.ids,
+            generation_logprobs=generation.logprobs,
+            generation_duration_s=time.perf_counter() - started_at,
+            finish_reason=generation.finish_reason,
+            policy_spans=generation.policy_spans,
+        )
+        self.turns.append(record)
+        if generation.finish_reason == "stop":
+            return Turn(record, calls, None)
+        lacked_room = generation.finish_reason == "length" and 0 < generation.tokens < self._max_tokens
+        return Turn(record, [], "context_limit" if lacked_room else "max_tokens")
+
+    def _next_call_id(self) -> str:
+        self._call_count += 1
+        return f"call{self._call_count:05d}"  # nine letters and digits, as Mistral's templates insist
+
+
+def _as_chat_call(call: ToolCall) -> dict[str, Any]:
+    arguments = {} if isinstance(call.arguments, str) else call.arguments
+    return {"type": "function", "id": call.call_id, "function": {"name": call.name, "arguments": arguments}}

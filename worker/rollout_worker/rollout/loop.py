@@ -1,0 +1,149 @@
+"""The turn loop. Whatever goes wrong in a rollout is caught here and kept as data."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_schemas.records import (
+    TRUNCATING_STOPS,
+    UNKNOWN_TOOL,
+    Message,
+    RolloutCompletion,
+    StopReason,
+    TurnRecord,
+)
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.exchange import BackendError
+from rollout_worker.chat.template import TemplateFailure
+from rollout_worker.logs import Redactor
+from rollout_worker.plugins.environments import Environment
+from rollout_worker.plugins.outcomes import PluginFailure, Score, describe
+from rollout_worker.plugins.tools import Tool, call_tool
+from rollout_worker.rollout.dialogue import Dialogue, Turn
+
+logger = logging.getLogger(__name__)
+
+# How long a rollout that was broken off waits for its environment to close. The closing goes on regardless.
+_HURRIED_CLOSE_S = 2.0
+
+
+@dataclass(frozen=True)
+class RolloutServices:
+    deadline_s: float
+    metrics: WorkerMetrics
+    redact: Redactor
+    server_problems: Callable[[], str]
+    # Runs a coroutine to its end, even if the rollout that started it is cancelled.
+    detach: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+class Rollout:
+    def __init__(
+        self,
+        spec: GroupSpec,
+        dialogue: Dialogue,
+        tools: Mapping[str, Tool],
+        environment: Environment | None,
+        services: RolloutServices,
+    ) -> None:
+        self._spec, self._dialogue, self._environment, self._services = spec, dialogue, environment, services
+        self._tools = {**tools, **environment.tools} if environment else tools
+        # It stands as cancelled until it has ended in some other way.
+        self.completion = RolloutCompletion(
+            turns=dialogue.turns, stop_reason="cancelled", truncated=False, total_duration_s=0.0
+        )
+        self.environment_score: Score = None
+
+    async def _converse(self) -> StopReason:
+        await self._dialogue.open(await self._first_prompt())
+        for turns_left in reversed(range(self._spec.max_turns)):
+            turn = await self._dialogue.generate()
+            if turn.cut_by:
+                return turn.cut_by
+            if turn.calls:
+                replies = await self._call_tools(turn) if turns_left else []
+            elif not (replies := await self._ask_environment(turn.record)):
+                return "completed"
+            if turns_left:
+                self._dialogue.answer(replies)
+        return "max_turns"
+
+    async def run(self) -> None:
+        """Fill in `completion`. Only cancellation is raised."""
+        started_at = time.perf_counter()
+        try:
+            async with asyncio.timeout(self._services.deadline_s):
+                stop_reason = await self._converse_within_context()
+                if self._environment and self._dialogue.turns:
+                    self.environment_score = await self._environment.score()
+                self._stop(stop_reason)
+        except TimeoutError:
+            problems = self._services.server_problems()
+            deadline = f"not finished within rollout.deadline_s = {self._services.deadline_s:g}"
+            self._stop("timeout", f"{deadline} ({problems})" if problems else deadline)
+        except BackendError as error:
+            self._stop("timeout" if error.kind == "timeout" else "error", str(error))
+        except (PluginFailure, TemplateFailure) as error:
+            self._stop("error", str(error))
+        except Exception as error:
+            logger.exception("a rollout failed unexpectedly")
+            self._stop("error", describe(error))
+        finally:
+            self.completion.total_duration_s = time.perf_counter() - started_at
+            await self._close_environment()
+
+    async def _converse_within_context(self) -> StopReason:
+        try:
+            return await self._converse()
+        except BackendError as error:
+            if error.kind != "context_limit":
+                raise
+            if not self._dialogue.turns:
+                self.completion.error = str(error)  # there is nothing to score
+            return "context_limit"
+
+    async def _first_prompt(self) -> list[Message]:
+        """As in TRL, an environment's first observation is added to the end of the prompt's last message."""
+        prompt = self._spec.prompt
+        if self._environment and (observation := await self._environment.open(prompt, self._spec.data)):
+            prompt = [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + observation}]
+            self.completion.prompt = prompt
+        return prompt
+
+    async def _call_tools(self, turn: Turn) -> list[Message]:
+        replies = []
+        for call in turn.calls:
+            record = await call_tool(self._tools, call.call_id, call.name, call.arguments, call.problem)
+            record.result = self._services.redact(record.result)
+            turn.record.tool_calls.append(record)
+            turn.record.tool_execution_duration_s += record.duration_s
+            label = call.name if call.name in self._tools else UNKNOWN_TOOL
+            self._services.metrics.tool_call(label, record.failure or "ok", record.duration_s)
+            replies.append(
+                {"role": "tool", "name": label, "tool_call_id": call.call_id, "content": record.result}
+            )
+        return replies
+
+    async def _ask_environment(self, record: TurnRecord) -> list[Message]:
+        if self._environment is None:
+            return []
+        started_at = time.perf_counter()
+        text = await self._environment.user_message(self._dialogue.conversation)
+        record.tool_execution_duration_s += time.perf_counter() - started_at
+        return [] if text is None else [{"role": "user", "content": text}]
+
+    async def _close_environment(self) -> None:
+        if self._environment:
+            is_hurried = self.completion.stop_reason in ("cancelled", "timeout", "error")
+            closing = self._services.detach(self._environment.close())
+            await asyncio.wait([closing], timeout=_HURRIED_CLOSE_S if is_hurried else None)
+
+    def _stop(self, stop_reason: StopReason, error: str | None = None) -> None:
+        self.completion.stop_reason = stop_reason
+        self.completion.truncated = stop_reason in TRUNCATING_STOPS
+        if error:
+            self.completion.error = self._services.redact(error)

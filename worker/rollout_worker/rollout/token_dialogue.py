@@ -1,0 +1,152 @@
+"""A conversation in token ids, for servers that take ids and return ids.
+
+The prompt only grows: sampled ids are appended as they came, and only the replies' text is encoded.
+"""
+
+import asyncio
+import time
+
+import msgspec
+import numpy as np
+
+from rollout_schemas.records import Int32Array, Message, PolicySpan
+from rollout_worker.backends import sglang, vllm
+from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target, TokenRequest
+from rollout_worker.backends.policy import add_span
+from rollout_worker.chat.format import PROMPT_TAIL_TOKENS, ChatFormat
+from rollout_worker.chat.tokenizer import LONG_TEXT_CHARS
+from rollout_worker.rollout.dialogue import Dialogue, GroupContext, Turn
+
+_PROTOCOLS = {"vllm": vllm.exchange, "sglang": sglang.exchange}
+# Keeps a server that aborts everything at once from being asked in a tight loop.
+_EMPTY_ABORT_PAUSE_S = 0.05
+
+
+class FirstPrompts:
+    """Encodes a group's prompt once, however many rollouts start from it."""
+
+    def __init__(self, chat: ChatFormat, group: GroupContext) -> None:
+        self._chat, self._group = chat, group
+        self._lock = asyncio.Lock()
+        self._last: tuple[list[Message], Int32Array] | None = None
+
+    async def ids_of(self, prompt: list[Message]) -> Int32Array:
+        async with self._lock:
+            if self._last is None or self._last[0] != prompt:
+                if sum(len(message["content"]) for message in prompt) > LONG_TEXT_CHARS:
+                    ids = await asyncio.to_thread(self._chat.render, prompt, self._group.tools)
+                else:
+                    ids = self._chat.render(prompt, self._group.tools)
+                self._last = prompt, ids
+            return self._last[1]
+
+
+class TokenDialogue(Dialogue):
+    def __init__(
+        self, group: GroupContext, index: int, chat: ChatFormat, first_prompts: FirstPrompts
+    ) -> None:
+        super().__init__(group, index)
+        self._chat = chat
+        self._first_prompts = first_prompts
+        # The prompt is kept as the JSON array that is sent, so that no turn encodes it again.
+        self._prompt_json = bytearray()
+        self._prompt_size = 0
+        self._prompt_tail: Int32Array = np.empty(0, np.int32)
+        self._unsent: list[Int32Array] = []
+        self._sample_start: Int32Array | None = None
+        self._has_reasoning = False
+        self._budget = 0
+
+    async def open(self, prompt: list[Message]) -> None:
+        self.prompt = prompt
+        self._start_sample(await self._first_prompts.ids_of(prompt))
+
+    async def generate(self) -> Turn:
+        started_at = time.perf_counter()
+        self._budget = self._max_tokens
+        parts: list[Generation] = []
+        try:
+            while not parts or parts[-1].finish_reason == "abort":
+                parts.append(await self._generate_part())
+        except BaseException as error:
+            if any(part.tokens for part in parts):  # sampled before an abort, and kept whatever came after
+                if isinstance(error, BackendError) and error.kind == "context_limit":
+                    parts[-1].finish_reason = "length"
+                self._finish(parts, started_at)
+            raise
+        if not any(part.tokens for part in parts):
+            raise BackendError("context_limit", "the server had no room for a single token")
+        return self._finish(parts, started_at)
+
+    def answer(self, replies: list[Message]) -> None:
+        turn, tools = self.turns[-1], self._group.tools
+        turn.messages.extend(replies)
+        last_id = int(turn.generation_ids[-1])
+        suffix = self._chat.suffix(self.prompt, replies, tools, last_id, self._has_reasoning)
+        if suffix is None:
+            self._start_sample(self._chat.render(self.conversation(), tools))
+        else:
+            turn.tool_response_ids = suffix
+            self._unsent.append(suffix)
+            self._prompt_tail = suffix[-PROMPT_TAIL_TOKENS:]
+
+    def _start_sample(self, ids: Int32Array) -> None:
+        self._prompt_json, self._prompt_size, self._unsent = bytearray(), 0, [ids]
+        self._prompt_tail = ids[-PROMPT_TAIL_TOKENS:]
+        self._sample_start = ids
+        self._has_reasoning = False
+
+    async def _generate_part(self) -> Generation:
+        part = await self._group.route.call(self._prepare)
+        self._unsent.append(part.ids)
+        self._budget -= part.tokens
+        if part.finish_reason == "abort":
+            if not part.tokens:
+                await asyncio.sleep(_EMPTY_ABORT_PAUSE_S)
+            elif int(part.ids[-1]) in self._group.settings.get("stop_token_ids", ()):
+                part.finish_reason = "stop"
+            elif self._budget <= 0:
+                part.finish_reason = "length"
+        return part
+
+    def _prepare(self, target: Target) -> Exchange:
+        size = self._prompt_size + sum(map(len, self._unsent))
+        room = self._budget if target.max_context is None else target.max_context - size
+        if room <= 0:
+            raise BackendError(
+                "context_limit", f"the prompt has {size} tokens; the context holds {target.max_context}"
+            )
+        if size > self._prompt_size:
+            new_json = msgspec.json.encode(np.concatenate(self._unsent).tolist())
+            if self._prompt_json:
+                self._prompt_json[-1:] = b"," + new_json[1:]
+            else:
+                self._prompt_json += new_json
+            self._prompt_size, self._unsent = size, []
+        request = TokenRequest(
+            self._prompt_json, size, min(self._budget, room), next(self._seeds), self._group.settings
+        )
+        return _PROTOCOLS[target.kind](request, target)
+
+    def _finish(self, parts: list[Generation], started_at: float) -> Turn:
+        generation = parts[0] if len(parts) == 1 else _joined(parts)
+        reply = self._read(self._chat, generation, self._prompt_tail)
+        self._has_reasoning |= bool(reply.reasoning)
+        sample_start, self._sample_start = self._sample_start, None
+        return self._record(reply, generation, sample_start, started_at)
+
+
+def _joined(parts: list[Generation]) -> Generation:
+    spans: list[PolicySpan] = []
+    offset = 0
+    for part in parts:
+        for span in part.policy_spans:
+            add_span(spans, offset + span.start, offset + span.end, span.version)
+        offset += part.tokens
+    return Generation(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.logprobs for part in parts]),
+        parts[-1].finish_reason,
+        offset,
+        policy_spans=spans,
+    )

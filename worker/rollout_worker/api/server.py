@@ -1,0 +1,69 @@
+"""Serves the application with uvicorn, inside the worker's own event loop."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Generator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from rollout_worker.errors import SetupError
+
+# Longer than clients keep an idle connection, so that it is they who close it.
+_KEEP_ALIVE_S = 75
+_LAST_REPLIES_S = 2
+
+
+class _EmbeddedServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # signals are the worker's: it drains before this stops
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the address early, so that a taken port is reported before a model is loaded."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            stack.pop_all()
+            return listener
+    except (OSError, UnicodeError) as error:
+        raise SetupError(
+            f"cannot listen on {host}:{port} ({error}); change server.host or server.port"
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(application: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    try:
+        listener.listen()
+    except OSError as error:
+        raise SetupError(f"cannot listen on {url_of(listener)} ({error}); change server.port") from None
+    server = _EmbeddedServer(
+        uvicorn.Config(
+            application,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_LAST_REPLIES_S,
+        )
+    )
+    task = asyncio.create_task(server.serve([listener.dup()]))  # the event loop closes the one it is given
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

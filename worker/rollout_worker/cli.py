@@ -1,0 +1,123 @@
+"""The command line. Commands import their code when they run, so that `--help` is quick."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollout_worker.config import Config, load_config
+from rollout_worker.errors import SetupError
+from rollout_worker.logs import Redactor, configure_logs
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_DEFAULT_CONFIG = Path("worker.toml")
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", "-c", help="The TOML file. Default: worker.toml, if it is there.")
+]
+
+
+@contextlib.contextmanager
+def _plain_errors(config: Config | None = None) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        typer.echo(f"error: {Redactor(config.secrets if config else ())(str(error))}", err=True)
+        raise typer.Exit(2) from None
+    except asyncio.CancelledError:
+        typer.echo("interrupted", err=True)
+        raise typer.Exit(130) from None
+
+
+def _configure(path: Path | None, is_quiet: bool = False) -> Config:
+    with _plain_errors():
+        if path is None and _DEFAULT_CONFIG.is_file():
+            path = _DEFAULT_CONFIG
+        if path is None and not any(name.startswith("ROLLOUT_MODEL") for name in os.environ):
+            raise SetupError(
+                "there is no worker.toml here; pass --config, or write one with `rollout-worker init`"
+            )
+        config = load_config(path)
+    settings = config.server
+    level = "warning" if is_quiet and "log_level" not in settings.model_fields_set else settings.log_level
+    configure_logs(settings.log_format, level, config.secrets)
+    return config
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(version("rollout-worker"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Exact, scored, crash-safe rollouts for reinforcement learning on language models."""
+
+
+@app.command()
+def serve(
+    config: ConfigOption = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Let other machines in without an API key.")
+    ] = False,
+) -> None:
+    """Run the HTTP service."""
+    from rollout_worker.commands.runtime import run_main
+    from rollout_worker.commands.serve import serve
+
+    settings = _configure(config)
+    with _plain_errors(settings):
+        run_main(serve(settings, no_auth))
+
+
+@app.command()
+def run(
+    tasks: Annotated[Path, typer.Argument(help="A JSONL file with a prompt on each line.")],
+    config: ConfigOption = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="Gets a group on each line.")] = Path(
+        "rollouts.jsonl"
+    ),
+) -> None:
+    """Roll out a task file, write the groups as JSONL, and print a summary."""
+    from rollout_worker.commands.run import run_tasks
+    from rollout_worker.commands.runtime import run_main
+
+    settings = _configure(config, is_quiet=True)
+    with _plain_errors(settings):
+        if not run_main(run_tasks(settings, tasks, out)):
+            raise typer.Exit(1)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path()) -> None:
+    """Write a working config, reward file and tasks to start from."""
+    from rollout_worker.commands.init import write_starter
+
+    with _plain_errors():
+        write_starter(folder)
+
+
+@app.command()
+def doctor(config: ConfigOption = None) -> None:
+    """Check the servers, tokenizer, template, tools and rewards before a run."""
+    from rollout_worker.commands.doctor import examine
+    from rollout_worker.commands.runtime import run_main
+
+    settings = _configure(config, is_quiet=True)
+    with _plain_errors(settings):
+        if not run_main(examine(settings)):
+            raise typer.Exit(1)
+
+
+def main() -> None:
+    app(prog_name="rollout-worker")

@@ -1,0 +1,329 @@
+"""The trainer's side: a typed client for a worker, sync and async. It imports no server code.
+
+Calls are tried again for up to `retry_s` while the worker is restarting, full or unreachable. That is
+safe: each group is given its id before it is sent, and an ack can be repeated.
+"""
+
+import asyncio
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from rollout_schemas import (
+    Accepted,
+    GroupRequest,
+    Lease,
+    LeaseReceipt,
+    Policy,
+    RolloutGroup,
+    RolloutSample,
+    from_json,
+    from_msgpack,
+)
+from rollout_schemas.replies import ErrorReply, PauseState, SampleList
+
+__all__ = ["AsyncClient", "Client", "WorkerError"]
+
+T = TypeVar("T")
+Request = GroupRequest | Mapping[str, Any]
+
+_DEFAULT_URL = "http://127.0.0.1:8100"
+_RETRY_DELAY_S = 0.5
+# A caller who waits for a group has no deadline of its own, but the worker gives each rollout one.
+_UNLIMITED_S = 30 * 86400.0
+
+
+class WorkerError(Exception):
+    """The worker refused a call, or could not be reached (`status` is then None)."""
+
+    def __init__(
+        self, message: str, status: int | None = None, code: str = "", field: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.field = status, code, field
+
+
+@dataclass(frozen=True)
+class _Call(Generic[T]):
+    method: str
+    path: str
+    reply: type[T]
+    body: Any = None
+    wait_s: float = 0.0
+    known_reply: T | None = None
+
+
+def _group_body(request: Request) -> dict[str, Any]:
+    body = request.model_dump(exclude_unset=True) if isinstance(request, GroupRequest) else dict(request)
+    return {**body, "group_id": body.get("group_id") or uuid.uuid4().hex}
+
+
+def _submit(request: Request) -> _Call[Accepted]:
+    return _Call("POST", "/v1/groups", Accepted, _group_body(request))
+
+
+def _submit_many(requests: Iterable[Request]) -> _Call[list[Accepted]]:
+    return _Call("POST", "/v1/groups", list[Accepted], [_group_body(request) for request in requests])
+
+
+def _roll_out(request: Request) -> _Call[RolloutGroup]:
+    return _Call("POST", "/v1/groups?wait=true", RolloutGroup, _group_body(request), _UNLIMITED_S)
+
+
+def _on_group(method: str, group_id: str, reply: type[T], tail: str = "") -> _Call[T]:
+    return _Call(method, f"/v1/groups/{quote(group_id, safe='')}{tail}", reply)
+
+
+def _lease(max_groups: int, min_groups: int, wait_s: float, ttl_s: float) -> _Call[Lease]:
+    body = {"max_groups": max_groups, "min_groups": min_groups, "wait_s": wait_s, "ttl_s": ttl_s}
+    return _Call("POST", "/v1/leases", Lease, body, wait_s)
+
+
+def _on_lease(action: str, lease: Lease | str, **body: Any) -> _Call[LeaseReceipt]:
+    """An empty lease needs no call, so that a loop can treat it like any other."""
+    lease_id = lease if isinstance(lease, str) else lease.lease_id
+    if lease_id is None:
+        return _Call("POST", "", LeaseReceipt, known_reply=LeaseReceipt("", []))
+    return _Call("POST", f"/v1/leases/{quote(lease_id, safe='')}/{action}", LeaseReceipt, body)
+
+
+def _set_policy(version: int, model: str | None, label: str | None) -> _Call[Policy]:
+    return _Call("PUT", "/v1/policy", Policy, {"version": version, "model": model, "label": label})
+
+
+class _Attempts(Generic[T]):
+    """One call's tries: what to send, and what to make of each outcome."""
+
+    def __init__(self, call: _Call[T], timeout_s: float, retry_s: float) -> None:
+        self._call, self._retry_s = call, retry_s
+        self._first_failed_at: float | None = None
+        self.arguments: dict[str, Any] = {
+            "method": call.method,
+            "url": call.path,
+            "content": None if call.body is None else json.dumps(call.body, default=_plain),
+            "timeout": httpx.Timeout(timeout_s, read=timeout_s + call.wait_s, pool=None),
+        }
+
+    def read(self, response: httpx.Response) -> T:
+        return from_msgpack(response.content, self._call.reply)
+
+    def delay_s(self, outcome: httpx.Response | httpx.TransportError) -> float:
+        """How long to wait before the next try. Raises `WorkerError` if there is to be none."""
+        self._first_failed_at = self._first_failed_at or time.monotonic()
+        left_s = self._first_failed_at + self._retry_s - time.monotonic()
+        if isinstance(outcome, httpx.TransportError):
+            if left_s <= 0:
+                raise WorkerError(f"{outcome.request.url} cannot be reached: {outcome!r}") from outcome
+            return min(left_s, _RETRY_DELAY_S)
+        if left_s > 0 and outcome.status_code in (429, 502, 503):
+            retry_after = outcome.headers.get("retry-after", "")
+            return min(left_s, int(retry_after) if retry_after.isdecimal() else _RETRY_DELAY_S)
+        try:
+            error = from_json(outcome.content, ErrorReply).error
+        except (ValueError, msgspec.MsgspecError):
+            raise WorkerError(
+                f"HTTP {outcome.status_code}: {outcome.text[:500]}", outcome.status_code
+            ) from None
+        raise WorkerError(error.message, outcome.status_code, error.code, error.field)
+
+
+def _plain(value: Any) -> Any:
+    """Rows of a dataset often hold numpy values."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_unset=True)
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
+
+
+def _http_options(url: str, api_key: str | None) -> dict[str, Any]:
+    headers = {"Accept": "application/msgpack", "Content-Type": "application/json"}
+    if key := (api_key or os.environ.get("ROLLOUT_SERVER__API_KEY", "")).strip():
+        headers["Authorization"] = f"Bearer {key}"
+    # The worker runs next to the trainer, so a proxy from the environment would only be in the way.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+    return {"base_url": url, "headers": headers, "trust_env": False, "limits": limits}
+
+
+class Client:
+    """`api_key` defaults to `ROLLOUT_SERVER__API_KEY`. A request is a `GroupRequest` or a dict."""
+
+    def __init__(
+        self,
+        url: str = _DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout_s: float = 60,
+        retry_s: float = 60,
+    ) -> None:
+        self._http = httpx.Client(**_http_options(url, api_key))
+        self._timeout_s, self._retry_s = timeout_s, retry_s
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def submit(self, request: Request) -> Accepted:
+        """Queue a group, to be leased when it is ready."""
+        return self._send(_submit(request))
+
+    def submit_many(self, requests: Iterable[Request]) -> list[Accepted]:
+        """Queue all of these groups, or none."""
+        return self._send(_submit_many(requests))
+
+    def roll_out(self, request: Request) -> RolloutGroup:
+        """Run a group and wait for it. It is never leased."""
+        return self._send(_roll_out(request))
+
+    def group(self, group_id: str) -> RolloutGroup:
+        return self._send(_on_group("GET", group_id, RolloutGroup))
+
+    def samples(self, group_id: str) -> list[RolloutSample]:
+        return self._send(_on_group("GET", group_id, SampleList, "/samples")).samples
+
+    def cancel(self, group_id: str) -> RolloutGroup:
+        return self._send(_on_group("DELETE", group_id, RolloutGroup))
+
+    def lease(
+        self, max_groups: int = 1, *, min_groups: int = 1, wait_s: float = 60, ttl_s: float = 600
+    ) -> Lease:
+        """Wait up to `wait_s` for `min_groups`, then take up to `max_groups` of what is ready."""
+        return self._send(_lease(max_groups, min_groups, wait_s, ttl_s))
+
+    def ack(self, lease: Lease | str, *, step: int | None = None) -> LeaseReceipt:
+        """Say that the lease's groups were trained on, so that they are not offered again."""
+        return self._send(_on_lease("ack", lease, step=step))
+
+    def renew(self, lease: Lease | str) -> LeaseReceipt:
+        return self._send(_on_lease("renew", lease))
+
+    def release(self, lease: Lease | str) -> LeaseReceipt:
+        return self._send(_on_lease("release", lease))
+
+    def policy(self) -> Policy:
+        return self._send(_Call("GET", "/v1/policy", Policy))
+
+    def set_policy(self, version: int, *, model: str | None = None, label: str | None = None) -> Policy:
+        """Announce the weights that the model servers now hold."""
+        return self._send(_set_policy(version, model, label))
+
+    def pause(self) -> None:
+        self._send(_Call("POST", "/v1/pause", PauseState))
+
+    def resume(self) -> None:
+        self._send(_Call("POST", "/v1/resume", PauseState))
+
+    def stats(self) -> dict[str, Any]:
+        return self._send(_Call("GET", "/v1/stats", dict[str, Any]))
+
+    def _send(self, call: _Call[T]) -> T:
+        if call.known_reply is not None:
+            return call.known_reply
+        attempts: _Attempts[T] = _Attempts(call, self._timeout_s, self._retry_s)
+        while True:
+            try:
+                response = self._http.request(**attempts.arguments)
+            except httpx.TransportError as error:
+                time.sleep(attempts.delay_s(error))
+                continue
+            if response.is_success:
+                return attempts.read(response)
+            time.sleep(attempts.delay_s(response))
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str = _DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout_s: float = 60,
+        retry_s: float = 60,
+    ) -> None:
+        self._http = httpx.AsyncClient(**_http_options(url, api_key))
+        self._timeout_s, self._retry_s = timeout_s, retry_s
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def submit(self, request: Request) -> Accepted:
+        return await self._send(_submit(request))
+
+    async def submit_many(self, requests: Iterable[Request]) -> list[Accepted]:
+        return await self._send(_submit_many(requests))
+
+    async def roll_out(self, request: Request) -> RolloutGroup:
+        return await self._send(_roll_out(request))
+
+    async def group(self, group_id: str) -> RolloutGroup:
+        return await self._send(_on_group("GET", group_id, RolloutGroup))
+
+    async def samples(self, group_id: str) -> list[RolloutSample]:
+        return (await self._send(_on_group("GET", group_id, SampleList, "/samples"))).samples
+
+    async def cancel(self, group_id: str) -> RolloutGroup:
+        return await self._send(_on_group("DELETE", group_id, RolloutGroup))
+
+    async def lease(
+        self, max_groups: int = 1, *, min_groups: int = 1, wait_s: float = 60, ttl_s: float = 600
+    ) -> Lease:
+        return await self._send(_lease(max_groups, min_groups, wait_s, ttl_s))
+
+    async def ack(self, lease: Lease | str, *, step: int | None = None) -> LeaseReceipt:
+        return await self._send(_on_lease("ack", lease, step=step))
+
+    async def renew(self, lease: Lease | str) -> LeaseReceipt:
+        return await self._send(_on_lease("renew", lease))
+
+    async def release(self, lease: Lease | str) -> LeaseReceipt:
+        return await self._send(_on_lease("release", lease))
+
+    async def policy(self) -> Policy:
+        return await self._send(_Call("GET", "/v1/policy", Policy))
+
+    async def set_policy(self, version: int, *, model: str | None = None, label: str | None = None) -> Policy:
+        return await self._send(_set_policy(version, model, label))
+
+    async def pause(self) -> None:
+        await self._send(_Call("POST", "/v1/pause", PauseState))
+
+    async def resume(self) -> None:
+        await self._send(_Call("POST", "/v1/resume", PauseState))
+
+    async def stats(self) -> dict[str, Any]:
+        return await self._send(_Call("GET", "/v1/stats", dict[str, Any]))
+
+    async def _send(self, call: _Call[T]) -> T:
+        if call.known_reply is not None:
+            return call.known_reply
+        attempts: _Attempts[T] = _Attempts(call, self._timeout_s, self._retry_s)
+        while True:
+            try:
+                response = await self._http.request(**attempts.arguments)
+            except httpx.TransportError as error:
+                await asyncio.sleep(attempts.delay_s(error))
+                continue
+            if response.is_success:
+                return attempts.read(response)
+            await asyncio.sleep(attempts.delay_s(response))

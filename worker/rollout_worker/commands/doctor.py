@@ -1,0 +1,100 @@
+"""`rollout-worker doctor`: finds what would spoil a run before GPU hours are spent on it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_worker.app import backends_of, raise_file_limit, reply_roles
+from rollout_worker.backends.pool import ServerPool
+from rollout_worker.commands.server_checks import Finding, ServerChecks
+from rollout_worker.config import Config
+from rollout_worker.errors import SetupError
+from rollout_worker.local_model.process import require_local_extra
+from rollout_worker.plugins.registry import Plugins
+from rollout_worker.rollout.model import Model
+
+_STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.failures = 0
+        self._console = Console(soft_wrap=True, highlight=False)
+
+    def add(self, finding: Finding) -> None:
+        self.failures += finding.verdict == "FAIL"
+        verdict = Text(f"{finding.verdict:<5}", _STYLES[finding.verdict])
+        self._console.print(verdict + Text(f"{finding.subject}: {finding.text}"))
+
+    @contextlib.contextmanager
+    def failing_as(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self.add(Finding("FAIL", subject, str(error)))
+
+
+async def examine(config: Config) -> bool:
+    """Return whether nothing failed. One failure does not keep the other checks from running."""
+    report = _Report()
+    plugins = model = None
+    with report.failing_as("tools and rewards"):
+        plugins = Plugins(config)
+        async with plugins.running():
+            names = ", ".join([*plugins.tools, *plugins.environments, *plugins.rewards])
+            report.add(Finding("ok", "tools and rewards", f"loaded {names}"))
+    with report.failing_as("chat template"):
+        model = Model(config, reply_roles(plugins) if plugins else [])
+        for finding in _template_findings(config, model, plugins):
+            report.add(finding)
+    if model is None:
+        with contextlib.suppress(SetupError):
+            model = Model(config, [])  # enough to check the servers with
+    for finding in _machine_findings(config):
+        report.add(finding)
+    with report.failing_as("model server"):
+        if not config.backends:
+            require_local_extra()
+        async with backends_of(config) as backends:
+            for backend in backends:
+                async with ServerPool.open(config, [backend], WorkerMetrics()) as pool:
+                    async for finding in ServerChecks(pool, model, plugins).findings():
+                        report.add(finding)
+    print(f"{report.failures} failed" if report.failures else "Nothing failed")
+    return not report.failures
+
+
+def _template_findings(config: Config, model: Model, plugins: Plugins | None) -> Iterator[Finding]:
+    if model.chat is None or config.server_renders:
+        yield Finding("ok", "chat template", "the server renders prompts; each turn's prefix is checked")
+        return
+    yield Finding("ok", "chat template", f"{model.chat.template.name} renders a prompt")
+    for role in reply_roles(plugins) if plugins else ():
+        bridge, subject = model.chat.bridges[role], f"{role} messages"
+        if bridge.rewrites_history:
+            text = "the template rewrites history, so each turn is a sample of its own. That is exact, but "
+            yield Finding(
+                "warn", subject, text + "costs more; set model.chat_template to one that only appends"
+            )
+        else:
+            unless = (
+                "; a new sample starts where the template drops reasoning" if bridge.drops_reasoning else ""
+            )
+            yield Finding("ok", subject, f"they extend the sampled ids after {bridge.closer}{unless}")
+
+
+def _machine_findings(config: Config) -> Iterator[Finding]:
+    if shortage := raise_file_limit(config.server.max_inflight):
+        yield Finding("FAIL", "file descriptors", shortage)
+    folder = config.server.data_dir
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+        yield Finding("ok", "store", f"{folder} can be written")
+    except OSError as error:
+        yield Finding(
+            "FAIL", "store", f"{folder} cannot be written ({error.strerror}); change server.data_dir"
+        )

@@ -1,0 +1,122 @@
+"""`rollout-worker run`: rolls out a task file with a worker of its own."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rollout_schemas import RolloutGroup, to_json
+from rollout_worker.app import Worker, run_worker
+from rollout_worker.commands.summary import RunSummary
+from rollout_worker.config import Config
+from rollout_worker.errors import Refusal, SetupError
+from rollout_worker.store.groups import Submission
+from rollout_worker.tasks.reading import Task, read_tasks
+
+# Groups are written in the tasks' order. This many may wait for a slow one before them.
+_MAX_WAITING_GROUPS = 4096
+
+
+async def run_tasks(config: Config, tasks_path: Path, out_path: Path) -> bool:
+    """Return whether any group could be scored."""
+    total = _count_tasks(tasks_path)
+    if out_path.exists() and out_path.samefile(tasks_path):
+        raise SetupError(f"--out {out_path} is the task file; choose another")
+    with tempfile.TemporaryDirectory(prefix="rollout-worker-") as folder:
+        # Its own port and store, so that it can run beside `serve` with the same config.
+        own = {"host": "127.0.0.1", "port": 0, "data_dir": Path(folder), "keep_settled_mb": 0}
+        config = config.model_copy(update={"server": config.server.model_copy(update=own)})
+        async with run_worker(config) as worker:
+            for task in read_tasks(tasks_path):
+                _admit(worker, task)
+            summary, started_at = RunSummary(), time.perf_counter()
+            with _open_output(out_path) as out, _progress_bar() as progress:
+                bar = progress.add_task("Rolling out", total=total, note="")
+
+                def finished(group: RolloutGroup) -> None:
+                    summary.add(group)
+                    progress.update(bar, advance=1, note=summary.note())
+
+                await _roll_out_all(worker, config, read_tasks(tasks_path), out, finished)
+    Console().print(summary.table(time.perf_counter() - started_at))
+    print(f"Wrote {total} {'group' if total == 1 else 'groups'} to {out_path}")
+    return summary.has_usable_groups
+
+
+def _count_tasks(path: Path) -> int:
+    """Reads the whole file, so that a bad row is found before any time is spent."""
+    total, places = 0, dict[str, str]()
+    for place, request in read_tasks(path):
+        total += 1
+        if request.group_id and places.setdefault(request.group_id, place) != place:
+            raise SetupError(f"{place}: group_id {request.group_id!r} is also on {places[request.group_id]}")
+    if not total:
+        raise SetupError(f"{path} holds no task")
+    return total
+
+
+def _admit(worker: Worker, task: Task) -> Submission:
+    try:
+        return worker.admission.admit(task.request)
+    except Refusal as refusal:
+        raise SetupError(f"{task.place}: {refusal}") from None
+
+
+def _open_output(path: Path) -> BinaryIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("wb")
+    except OSError as error:
+        raise SetupError(f"--out {path} cannot be written: {error.strerror}") from None
+
+
+def _progress_bar() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, TextColumn("{task.fields[note]}"), console=Console(stderr=True))
+
+
+async def _roll_out_all(
+    worker: Worker,
+    config: Config,
+    tasks: Iterable[Task],
+    out: BinaryIO,
+    finished: Callable[[RolloutGroup], None],
+) -> None:
+    limits = config.server
+    room = asyncio.Semaphore(min(limits.max_pending_groups, limits.max_inflight + config.scoring.concurrency))
+    unwritten: list[asyncio.Task[bytes]] = []
+
+    async def roll_out(task: Task) -> bytes:
+        try:
+            (accepted,) = await worker.coordinator.submit([_admit(worker, task)], is_direct=True)
+            (stored,) = await worker.coordinator.finished([accepted.group_id])
+        finally:
+            room.release()
+        group = stored.decoded()
+        finished(group)
+        return to_json(group) + b"\n"
+
+    async def write(keep: int) -> None:
+        while unwritten and (len(unwritten) > keep or unwritten[0].done()):
+            line = await unwritten[0]
+            del unwritten[0]
+            out.write(line)
+            out.flush()
+
+    try:
+        for task in tasks:
+            await room.acquire()
+            unwritten.append(asyncio.create_task(roll_out(task)))
+            await write(keep=_MAX_WAITING_GROUPS)
+        await write(keep=0)
+    except (Refusal, OSError) as error:
+        raise SetupError(f"the run cannot go on: {error}") from None
+    finally:
+        for pending in unwritten:  # after Ctrl-C, what has finished is still written
+            if not pending.cancel() and not pending.cancelled() and not pending.exception():
+                out.write(pending.result())

@@ -1,0 +1,25 @@
+"""`rollout-worker serve`."""
+
+import asyncio
+import logging
+
+from rollout_worker.app import run_worker
+from rollout_worker.commands.runtime import on_stop_signal, tune_garbage_collector
+from rollout_worker.config import Config
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(config: Config, no_auth: bool) -> None:
+    """The first SIGTERM or Ctrl-C drains. A second one stops at once, which loses nothing either."""
+    loop = asyncio.get_running_loop()
+    async with run_worker(config, no_auth) as worker:
+        tune_garbage_collector()
+        asked_to_stop = asyncio.Event()
+        on_stop_signal(loop, asked_to_stop.set)
+        logger.info("listening on %s", worker.url)
+        await asked_to_stop.wait()
+        draining = asyncio.create_task(worker.coordinator.drain(config.server.shutdown_grace_s))
+        on_stop_signal(loop, draining.cancel)
+        await asyncio.wait([draining])
+    logger.info("stopped")

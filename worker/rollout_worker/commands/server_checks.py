@@ -1,0 +1,147 @@
+"""`doctor`'s checks of one model server. They use the calls that rollouts use."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from rollout_schemas.records import TurnRecord
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.exchange import BackendError
+from rollout_worker.backends.pool import Route, ServerPool
+from rollout_worker.chat.bridge import PROBE_TOOL
+from rollout_worker.chat.format import ChatFormat
+from rollout_worker.chat.template import ToolSchema
+from rollout_worker.plugins.registry import Plugins
+from rollout_worker.rollout.model import Model
+
+_CALL_TIMEOUT_S = 60
+_QUESTION = "Name any colour, and any animal."
+# Mixed scripts, digits and runs of white space, which tokenizers that differ split differently.
+_SAMPLE_TEXT = "Naïve café: 12345 + 6.78 = x_1\n\n    def f(a):\treturn 世界 🦜 it's"
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+
+
+class ServerChecks:
+    def __init__(self, pool: ServerPool, model: Model | None, plugins: Plugins | None) -> None:
+        self._pool, self._model, self._plugins = pool, model, plugins
+        self._server, self._config = pool.servers[0], pool.config
+
+    async def findings(self) -> AsyncIterator[Finding]:
+        server, name = self._server, self._config.model.name
+        if server.state != "up":
+            yield self._finding(
+                "FAIL", f"not up ({server.problem}); start it, or correct its url in [[backends]]"
+            )
+            return
+        yield self._finding(
+            "ok", f"up, with a context of {self._pool.target(server).max_context or 'unknown size'}"
+        )
+        if server.models and name not in server.models and server.config.kind != "sglang":
+            yield self._finding(
+                "FAIL", f"it serves {', '.join(server.models[:8])}; set model.name to one of them"
+            )
+            return
+        if self._model is None:
+            return
+        chat = self._model.chat
+        if chat:
+            yield await self._compare_tokenizers(chat)
+        try:
+            await self._one_turn({})
+            yield self._finding(
+                "ok", "ids and logprobs arrive" if chat else "it answers; for evaluation only"
+            )
+        except BackendError as error:
+            yield self._finding("FAIL", f"{str(error).removeprefix(f'{server.name}: ')}. {_advice(error)}")
+            return
+        try:
+            if chat:
+                yield await self._logprob_mode()
+            if chat and self._config.server_renders and self._plugins and self._plugins.tools:
+                yield await self._server_shows_tools(chat)
+        except BackendError as error:
+            yield self._finding("warn", f"a further check could not be made: {error}")
+
+    def _finding(self, verdict: Literal["ok", "warn", "FAIL"], text: str) -> Finding:
+        return Finding(verdict, self._server.name, text)
+
+    async def _one_turn(self, sampling: dict[str, Any], tools: list[ToolSchema] | None = None) -> TurnRecord:
+        assert self._model
+        spec = GroupSpec(
+            group_id="doctor",
+            task_id=None,
+            prompt=[{"role": "user", "content": _QUESTION}],
+            n=1,
+            sampling=self._config.sampling.model_dump() | {"max_tokens": 16} | sampling,
+            max_turns=1,
+            data={},
+            tools=[],
+            rewards=[],
+            environment=None,
+            eval_only=self._config.eval_only,
+        )
+        (dialogue,) = self._model.dialogues(spec, Route(self._pool, 1), tools or [])
+        await dialogue.open(spec.prompt)
+        timeout_s = min(_CALL_TIMEOUT_S, self._config.rollout.deadline_s)
+        try:
+            return (await asyncio.wait_for(dialogue.generate(), timeout_s)).record
+        except TimeoutError:
+            raise BackendError("timeout", self._pool.problems() or f"no answer in {timeout_s:g} s") from None
+
+    async def _compare_tokenizers(self, chat: ChatFormat) -> Finding:
+        text = chat.template.render([{"role": "user", "content": _SAMPLE_TEXT}], [])
+        body = {"model": self._config.model.name, "prompt": text, "add_special_tokens": False}
+        try:
+            asking = self._server.transport.post("/tokenize", msgspec.json.encode(body))
+            theirs = list(msgspec.json.decode(await asyncio.wait_for(asking, _CALL_TIMEOUT_S))["tokens"])
+        except (BackendError, TimeoutError, ValueError, msgspec.MsgspecError, LookupError, TypeError):
+            return self._finding(
+                "warn", "it does not answer /tokenize, so its tokenizer could not be compared"
+            )
+        if theirs == chat.tokenizer.encode(text).tolist():
+            return self._finding("ok", "its tokenizer matches ours")
+        return self._finding(
+            "FAIL", f"its tokenizer differs from {chat.tokenizer.name}; set model.tokenizer to the server's"
+        )
+
+    async def _logprob_mode(self) -> Finding:
+        """With top_k = 1 the token is fixed, so only the way its logprob is computed can differ."""
+        fixed = {"top_k": 1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "extra": {}, "stop": []}
+        plain = (await self._one_turn({**fixed, "temperature": 1.0})).generation_logprobs
+        hot = (await self._one_turn({**fixed, "temperature": 2.0})).generation_logprobs
+        size = min(len(plain), len(hot))
+        if not plain.any():
+            return self._finding("ok", "logprobs are processed: taken after temperature, top_k and top_p")
+        if not np.allclose(plain[:size], hot[:size], atol=0.15):
+            return self._finding("ok", "logprobs are scaled by temperature, and taken before top_k and top_p")
+        if self._config.sampling.temperature == 1:
+            return self._finding("ok", "logprobs are raw: taken before temperature, top_k and top_p")
+        return self._finding(
+            "warn",
+            "logprobs are raw, and sampling.temperature is not 1. If the trainer divides logits by the "
+            "temperature, start vLLM with --logprobs-mode processed_logprobs",
+        )
+
+    async def _server_shows_tools(self, chat: ChatFormat) -> Finding:
+        prompt_ids = (await self._one_turn({}, [PROBE_TOOL])).prompt_ids
+        if prompt_ids is not None and PROBE_TOOL["function"]["name"] in chat.tokenizer.decode(prompt_ids):
+            return self._finding("ok", "its chat template shows the model its tools")
+        return self._finding(
+            "FAIL", "its chat template ignores tools; start it with a --chat-template that has them"
+        )
+
+
+def _advice(error: BackendError) -> str:
+    if error.kind == "protocol":
+        return "Check the backend's kind, or use a server that returns token ids and logprobs"
+    if error.kind == "rejected":
+        return "Check the backend's kind and api_key, model.name and [sampling]"
+    return "Look at the server's log; if it is paused, resume it"

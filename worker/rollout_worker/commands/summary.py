@@ -1,0 +1,83 @@
+"""The table that `run` prints at its end."""
+
+from collections import Counter, defaultdict
+
+from rich.table import Table
+from rich.text import Text
+
+from rollout_schemas import RolloutGroup
+
+_ERRORS_SHOWN = 3
+_ERRORS_KEPT = 100
+
+
+class RunSummary:
+    def __init__(self) -> None:
+        self._statuses: Counter[str] = Counter()
+        self._stops: Counter[str] = Counter()
+        self._errors: Counter[str] = Counter()
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def has_usable_groups(self) -> bool:
+        return self._statuses["delivered"] > 0
+
+    def add(self, group: RolloutGroup) -> None:
+        self._statuses[group.status] += 1
+        for name in ("generated_tokens", "zero_variance", "scoring_time_ms", "wait_scoring_ms"):
+            self._note(name, group.metrics.get(name))
+        for completion in group.completions:
+            self._stops[completion.stop_reason] += 1
+            self._note("reward", completion.reward)
+            self._note("turns", len(completion.turns))
+            self._note("duration_s", completion.total_duration_s)
+            for name, value in completion.rewards.items():
+                self._note(f"rewards/{name}", value)
+            for call in (call for turn in completion.turns for call in turn.tool_calls):
+                self._note("tool_failed", call.failed)
+            if completion.error and (completion.error in self._errors or len(self._errors) < _ERRORS_KEPT):
+                self._errors[completion.error] += 1
+
+    def note(self) -> str:
+        return f"mean reward {self._mean('reward', '.3f')}"
+
+    def table(self, wall_s: float) -> Table:
+        tokens = self._sums["generated_tokens"]
+        rows = [
+            ("Groups", _tally(self._statuses)),
+            ("Rollouts", _tally(self._stops)),
+            ("Mean reward", self._mean("reward", ".3f")),
+            *(
+                (f"  {key.removeprefix('rewards/')}", self._mean(key, ".3f"))
+                for key in sorted(self._counts)
+                if key.startswith("rewards/")
+            ),
+            (
+                "Groups with equal rewards",
+                f"{self._sums['zero_variance']:.0f} of {self._counts['zero_variance']}",
+            ),
+            ("Turns a rollout", self._mean("turns", ".1f")),
+            ("Tool calls", f"{self._counts['tool_failed']} ({self._sums['tool_failed']:.0f} failed)"),
+            ("Generated", f"{tokens:,.0f} tokens in {wall_s:.1f} s: {tokens / wall_s:,.0f} tok/s"),
+            ("Mean rollout time", f"{self._mean('duration_s', '.2f')} s"),
+            ("Mean scoring time", f"{self._mean('scoring_time_ms', '.1f')} ms"),
+            ("Mean wait for scoring", f"{self._mean('wait_scoring_ms', '.1f')} ms"),
+            *((f"Unscored ({count})", error) for error, count in self._errors.most_common(_ERRORS_SHOWN)),
+        ]
+        table = Table(show_header=False)
+        for name, value in rows:  # as Text, because an error may hold what looks like markup
+            table.add_row(Text(name), Text(value if value.isprintable() else repr(value)))
+        return table
+
+    def _note(self, key: str, value: float | None) -> None:
+        if value is not None:
+            self._sums[key] += value
+            self._counts[key] += 1
+
+    def _mean(self, key: str, style: str) -> str:
+        return format(self._sums[key] / self._counts[key], style) if self._counts[key] else "-"
+
+
+def _tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())

@@ -1,0 +1,1 @@
+"""The coordinator owns all state. The executor runs groups, and owns none."""

@@ -1,0 +1,122 @@
+"""Checks a request against the config, and fills in what it leaves out."""
+
+import contextlib
+import hashlib
+import logging
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from rollout_schemas.codec import parse_untrusted_json
+from rollout_schemas.records import Message
+from rollout_schemas.requests import ChatMessage, GroupRequest
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.config import Config
+from rollout_worker.errors import Refusal, suggest
+from rollout_worker.plugins.registry import Plugins
+from rollout_worker.store.groups import Submission
+
+logger = logging.getLogger(__name__)
+
+
+class Admission:
+    def __init__(self, config: Config, plugins: Plugins) -> None:
+        self._config = config
+        self._environments = plugins.environments
+        self._sampling = config.sampling.model_dump()
+        self._has_warned = config.eval_only
+
+    def admit(self, request: GroupRequest) -> Submission:
+        """Raises `Refusal`, naming the field."""
+        config = self._config
+        tools = _chosen("tools", request.tools, config.tools)
+        rewards = _chosen("rewards", request.rewards, config.rewards)
+        environment = None
+        if request.environment is not None:
+            environment = self._environments[
+                _chosen("environment", [request.environment], self._environments)[0]
+            ]
+        if not rewards and not (environment and environment.gives_reward):
+            raise Refusal(
+                "invalid_request",
+                "nothing would score this group: name a reward, or an environment that has get_reward",
+                "rewards",
+            )
+        spec = GroupSpec(
+            group_id=request.group_id or uuid.uuid4().hex,
+            task_id=request.task_id,
+            prompt=_messages(request.prompt),
+            n=request.n,
+            sampling=self._sampling_of(request),
+            max_turns=request.max_turns or config.rollout.max_turns,
+            data=request.data,
+            tools=[*tools, *(environment.schemas if environment else ())],
+            rewards=rewards,
+            environment=request.environment,
+            eval_only=config.eval_only,
+        )
+        return Submission(spec, _digest(request, spec))
+
+    def _sampling_of(self, request: GroupRequest) -> dict[str, Any]:
+        given = _given_sampling(request)
+        sampling = self._sampling | given | {"extra": self._sampling["extra"] | given.get("extra", {})}
+        is_reshaped = sampling["temperature"] != 1 or sampling["top_p"] < 1 or sampling["top_k"] > 0
+        if (is_reshaped or sampling["min_p"] > 0) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "temperature is not 1, or top_p, top_k or min_p cuts the distribution. Logprobs are "
+                "recorded as the server gives them: raw (before these settings) by vLLM's default, processed "
+                "(after them) with --logprobs-mode processed_logprobs. The trainer must compute the same "
+                "kind; `rollout-worker doctor` tells which the server has"
+            )
+        return sampling
+
+
+def _given_sampling(request: GroupRequest) -> dict[str, Any]:
+    sampling = request.sampling
+    return {name: getattr(sampling, name) for name in sampling.model_fields_set} if sampling else {}
+
+
+def _digest(request: GroupRequest, spec: GroupSpec) -> bytes:
+    """Stored, so it must stay the same across releases, and does not depend on the config's defaults."""
+    body: list[Any] = [
+        spec.prompt,
+        spec.task_id,
+        spec.n,
+        _given_sampling(request),
+        request.max_turns,
+        spec.data,
+    ]
+    body += [request.tools, request.rewards, request.environment]
+    return hashlib.sha256(msgspec.json.encode(body, order="sorted")).digest()
+
+
+def _chosen(field: str, names: list[str] | None, known: Collection[str]) -> list[str]:
+    for name in names or ():
+        if name not in known:
+            raise Refusal(
+                "invalid_request", f"{field}: {name!r} is not configured; {suggest(name, known)}", field
+            )
+    return list(known if names is None else dict.fromkeys(names))
+
+
+def _messages(prompt: str | list[ChatMessage]) -> list[Message]:
+    """In the form that chat templates expect: content as one string, arguments as an object."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    messages = []
+    for given in prompt:
+        parts = given.content or ""
+        content = parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        extra = {key: value for key, value in (given.model_extra or {}).items() if value is not None}
+        message: Message = {"role": given.role, "content": content, **extra}
+        if given.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in given.tool_calls]
+        for call in message.get("tool_calls", ()):
+            if isinstance(arguments := call["function"]["arguments"], str):
+                with contextlib.suppress(ValueError):
+                    call["function"]["arguments"] = parse_untrusted_json(arguments)
+        messages.append(message)
+    return messages

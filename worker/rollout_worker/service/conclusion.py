@@ -1,0 +1,78 @@
+"""Turns a finished run into what is stored: rewards, advantages, a status and the group's figures."""
+
+import logging
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_schemas import to_msgpack
+from rollout_schemas.records import Status
+from rollout_schemas.samples import tool_metrics
+from rollout_worker.config import Config
+from rollout_worker.scoring.combine import combine_rewards, failure_of, reward_figures, set_advantages
+from rollout_worker.service.executor import GroupRun
+from rollout_worker.store.groups import Result
+
+logger = logging.getLogger(__name__)
+
+Figures = dict[str, float | None]
+
+_LOGGED_FIGURES = ("reward_mean", "reward_std", "generation_tok_per_s", "scoring_time_ms", "wait_scoring_ms")
+
+
+class Concluder:
+    def __init__(self, config: Config, metrics: WorkerMetrics) -> None:
+        self._estimator = config.scoring.advantage
+        self._weights = {name: reward.weight for name, reward in config.rewards.items()}
+        self._weights |= {name: environment.weight for name, environment in config.environments.items()}
+        self._metrics = metrics
+
+    def conclude(self, run: GroupRun, buffered_groups: int) -> tuple[Result, Figures]:
+        completions = run.completions
+        for index, scores in run.scores.items():
+            combine_rewards(completions[index], scores, self._weights)
+            for name, score in scores.items():
+                if isinstance(score, str):
+                    self._metrics.reward_failed(name)
+        status: Status
+        reason: str | None
+        if run.fate:
+            status, reason = run.fate
+        elif reason := failure_of(completions):
+            status = "failed"
+        else:
+            status = "ready"
+            set_advantages(completions, self._estimator)
+
+        turns = [turn for completion in completions for turn in completion.turns]
+        figures: Figures = {
+            **reward_figures(completions),
+            "generated_tokens": run.route.tokens,
+            "generation_tok_per_s": run.route.tokens / max(run.generation_s, 1e-6),
+            "generation_time_ms": 1000 * run.generation_s,
+            "scoring_time_ms": 1000 * run.scoring_s,
+            "wait_scoring_ms": 1000 * run.scoring_wait_s,
+            "buffer_qsize": buffered_groups,
+            **tool_metrics(turns, run.spec.tools),
+        }
+        if run.scores:
+            self._metrics.group_scored(figures)
+        versions = run.route.versions()
+        oldest_and_newest = (min(versions), max(versions)) if versions else (None, None)
+        blobs = to_msgpack(figures), to_msgpack(completions)
+        return Result(status, reason, run.route.tokens, oldest_and_newest, *blobs), figures
+
+
+def log_group(run: GroupRun, status: Status, reason: str | None, figures: Figures) -> None:
+    """The one line that each group gets."""
+    fields = {"group_id": run.spec.group_id, "status": status}
+    unscored = next((item.error for item in run.completions if item.error), None)
+    logger.log(
+        logging.WARNING if status == "failed" else logging.INFO,
+        "group finished",
+        extra={
+            "fields": {
+                **fields,
+                **{name: figures.get(name) for name in _LOGGED_FIGURES},
+                **({"reason": reason} if reason else {"unscored": unscored} if unscored else {}),
+            }
+        },
+    )

@@ -1,0 +1,265 @@
+"""Owns all state: takes groups in, has the executor run them, and hands them to the trainer.
+
+Every change of a group's status is a store operation, and is visible only once it is on disk. So a crash
+at any moment leaves each accepted group with exactly one status to go on from.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from typing import Any
+
+import msgspec
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_schemas import to_msgpack
+from rollout_schemas.replies import Accepted, Policy
+from rollout_schemas.requests import LeaseRequest, PolicyRequest
+from rollout_worker.backends.policy import PolicyState
+from rollout_worker.backends.pool import ServerPool
+from rollout_worker.config import Config
+from rollout_worker.errors import Refusal
+from rollout_worker.plugins.outcomes import describe
+from rollout_worker.service.conclusion import Concluder, Figures, log_group
+from rollout_worker.service.executor import Executor, GroupRun
+from rollout_worker.service.ledger import Ledger
+from rollout_worker.store import groups, leases
+from rollout_worker.store.database import Database, Transaction
+from rollout_worker.store.groups import Result, StoredGroup, Submission
+
+logger = logging.getLogger(__name__)
+
+_UPKEEP_INTERVAL_S = 0.25
+_STORE_RETRY_S = 0.5
+
+
+class Coordinator:
+    def __init__(
+        self, config: Config, store: Database, executor: Executor, servers: ServerPool, metrics: WorkerMetrics
+    ) -> None:
+        self.store = store
+        self._config, self._executor, self._servers, self._metrics = config, executor, servers, metrics
+        self._max_staleness = config.delivery.max_staleness
+        self._concluder = Concluder(config, metrics)
+        self._may_start = asyncio.Event()
+        self._ledger = Ledger(metrics, self._may_start.set)
+        self._runs: dict[str, GroupRun] = {}
+        self._run_tasks: set[asyncio.Task[None]] = set()
+        self._policy_lock = asyncio.Lock()
+        self._is_draining = self._is_stopped = False
+        store.on_commit = self._ledger.apply
+        executor.on_room = self._may_start.set
+        metrics.held_tokens.set_function(self._held_tokens)
+        metrics.policy_version.set_function(lambda: servers.policy.version)
+        metrics.paused.set_function(lambda: servers.is_paused)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        await self._recover()
+        chores = [asyncio.create_task(self._start_groups()), asyncio.create_task(self._keep_up())]
+        try:
+            yield
+        finally:
+            await self.drain(0)
+            for chore in chores:
+                chore.cancel()
+            await asyncio.wait(chores)
+            await self._executor.close()
+
+    async def drain(self, grace_s: float) -> None:
+        """Take no more groups, give the running ones `grace_s`, and leave the rest for the next start."""
+        self._is_draining = True
+        if self._run_tasks and grace_s:
+            logger.info("stopping: %d running groups have %g s to finish", len(self._run_tasks), grace_s)
+            await asyncio.wait(self._run_tasks, timeout=grace_s)
+        self._is_stopped = True
+        for task in self._run_tasks:
+            task.cancel()
+        for run in self._runs.values():
+            run.stop("cancelled", "the worker is stopping")
+        await asyncio.gather(*self._run_tasks, return_exceptions=True)
+        with contextlib.suppress(Refusal):
+            await self.store.run(groups.put_back)
+        self._ledger.wake_all()
+
+    async def submit(self, submissions: Sequence[Submission], is_direct: bool) -> list[Accepted]:
+        if self._is_draining:
+            raise Refusal("unavailable", "the worker is stopping")
+        limit = self._config.server.max_pending_groups
+        return await self.store.run(groups.accept, submissions, is_direct, limit, self._max_staleness)
+
+    async def finished(self, group_ids: Sequence[str]) -> list[StoredGroup]:
+        """Each group is read as it finishes, so that none is pruned while the others are waited for."""
+        return await asyncio.gather(*map(self._finished, group_ids))
+
+    async def _finished(self, group_id: str) -> StoredGroup:
+        if not self._is_stopped:
+            await self._ledger.finished(group_id)
+        group = await self.store.run(groups.read, group_id)
+        if group.status in ("queued", "running"):
+            raise Refusal(
+                "unavailable", f"the worker is stopping; group {group_id!r} will run at its next start"
+            )
+        return group
+
+    async def cancel(self, group_id: str) -> StoredGroup:
+        while not await self.store.run(groups.cancel, group_id):
+            if run := self._runs.get(group_id):
+                run.stop("cancelled", "cancelled by request")
+            if self.store.problem or self._is_stopped:
+                raise Refusal("unavailable", self.store.problem or "the worker is stopping")
+            with contextlib.suppress(TimeoutError):  # it may have been claimed and not yet started
+                await asyncio.wait_for(self._ledger.finished(group_id), _UPKEEP_INTERVAL_S)
+        return await self.store.run(groups.read, group_id)
+
+    async def lease(
+        self, request: LeaseRequest, caller_left: Callable[[], Awaitable[bool]]
+    ) -> tuple[str | None, list[StoredGroup]]:
+        deadline = time.monotonic() + request.wait_s
+        wanted = min(request.min_groups, request.max_groups)
+        while True:
+            changed, left_s = self._ledger.ready_changed, deadline - time.monotonic()
+            is_last = left_s <= 0 or self._is_stopped
+            if is_last or self._ledger.groups["ready"] >= wanted:
+                least = 1 if is_last else wanted
+                taken = await self.store.run(
+                    leases.take, least, request.max_groups, request.ttl_s, self._max_staleness
+                )
+                if taken[0] or is_last:
+                    return taken
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left_s):
+                    await changed.wait()
+            if await caller_left():  # else its groups would be out of reach until the lease expired
+                return None, []
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self._servers.policy.version, self._servers.policy.model or self._config.model.name)
+
+    async def set_policy(self, request: PolicyRequest) -> Policy:
+        async with self._policy_lock:
+            before = self._servers.policy
+            after = before.announce(request.version, request.model, request.label)
+            # Memory goes first. A run that ends before this point is in the store's queue ahead of the
+            # change, and is judged there; any other is judged here.
+            self._servers.policy = after
+            for run in self._runs.values():
+                self._stop_if_stale(run, after.version, is_rollback=after.version < before.version)
+            try:
+                await self.store.run(groups.set_policy, after.version, to_msgpack(after))
+            except Refusal:
+                self._servers.policy = before
+                raise
+            return self.policy
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._servers.set_paused(is_paused)
+        self._may_start.set()
+
+    def unready_reason(self) -> str | None:
+        if self._is_draining:
+            return "the worker is stopping"
+        if all(server.state == "down" for server in self._servers.servers):
+            return "no model server is up"
+        return self.store.problem
+
+    def stats(self) -> dict[str, Any]:
+        counts = self._ledger.groups
+        return {
+            "policy_version": self._servers.policy.version,
+            "paused": self._servers.is_paused,
+            "inflight": self._executor.inflight,
+            "pending_groups": {status: counts[status] for status in ("queued", "running", "ready", "leased")},
+            "held_tokens": self._held_tokens(),
+            "backends": {
+                item.name: {"state": item.state, "rollouts": item.load} for item in self._servers.servers
+            },
+            **self._metrics.stats(),
+        }
+
+    def _held_tokens(self) -> int:
+        running = (run for group_id, run in self._runs.items() if self._ledger.is_unfinished(group_id))
+        return self._ledger.stored_tokens + sum(run.route.tokens for run in running)
+
+    def _stop_if_stale(self, run: GroupRun, version: int, is_rollback: bool) -> None:
+        versions = run.route.versions()
+        if versions and is_rollback and max(versions) > version:
+            run.stop("stale", f"it has tokens from version {max(versions)}, since rolled back")
+        elif versions and version - min(versions) > self._max_staleness:
+            run.stop(
+                "stale", f"its oldest token is from version {min(versions)}, and the policy is at {version}"
+            )
+
+    async def _recover(self) -> None:
+        self._ledger.apply(await self.store.run(groups.pending))
+        self._metrics.tokens_recovered(self._ledger.stored_tokens)
+        if saved := await self.store.run(Transaction.get, "policy"):
+            self._servers.policy = msgspec.msgpack.decode(saved, type=PolicyState)
+        if moved := await self.store.run(groups.recover, self._config.server.max_attempts):
+            logger.warning(
+                "the last run did not stop in order: %d groups run again, and %d are given up",
+                moved["queued"],
+                moved["failed"],
+            )
+
+    async def _start_groups(self) -> None:
+        while not self._is_draining:
+            self._may_start.clear()
+            slots = self._executor.free_slots
+            if slots <= 0 or not self._ledger.groups["queued"] or self._servers.is_paused:
+                await self._may_start.wait()
+                continue
+            try:
+                specs = await self.store.run(groups.claim, slots)
+            except Refusal:
+                await asyncio.sleep(_STORE_RETRY_S)
+                continue
+            for spec in [] if self._is_stopped else specs:
+                run, completing = self._executor.start(spec)
+                self._runs[spec.group_id] = run
+                task = asyncio.create_task(self._see_through(run, completing))
+                self._run_tasks.add(task)
+                task.add_done_callback(self._run_tasks.discard)
+
+    async def _see_through(self, run: GroupRun, completing: Coroutine[Any, Any, None]) -> None:
+        try:
+            await completing
+            await self._save(run, *self._concluder.conclude(run, self._ledger.groups["ready"]))
+        except Exception as error:
+            logger.exception("group %r failed unexpectedly", run.spec.group_id)
+            reason = f"internal error: {describe(error)}"
+            empty = Result("failed", reason, run.route.tokens, (None, None), to_msgpack({}), to_msgpack([]))
+            await self._save(run, empty, {})
+        finally:
+            del self._runs[run.spec.group_id]
+
+    async def _save(self, run: GroupRun, result: Result, figures: Figures) -> None:
+        """While the disk is full the result waits here. No new group can be claimed meanwhile."""
+        while True:
+            if run.fate and result.status == "ready":
+                result = result._replace(status=run.fate[0], reason=run.fate[1])
+            try:
+                status = await self.store.run(groups.finish, run.spec.group_id, result, self._max_staleness)
+            except Refusal:
+                await asyncio.sleep(_STORE_RETRY_S)
+            else:
+                return log_group(run, status, result.reason, figures)
+
+    async def _keep_up(self) -> None:
+        keep_bytes = int(self._config.server.keep_settled_mb * 2**20)
+
+        def upkeep(txn: Transaction) -> bool:
+            if self.store.problem:
+                txn.put("last_write_at", txn.now)  # finds out whether the disk has room again
+            leases.expire(txn)
+            leases.prune(txn)
+            return groups.prune(txn, keep_bytes)
+
+        while True:
+            await asyncio.sleep(_UPKEEP_INTERVAL_S)
+            with contextlib.suppress(Refusal):
+                while await self.store.run(upkeep):
+                    pass

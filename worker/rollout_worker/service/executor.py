@@ -1,0 +1,183 @@
+"""Runs groups: generation in rollout slots, then raw rewards in a stage of their own.
+
+- Slots go to rollouts in the order in which their groups were started, so that older groups finish first.
+- A rollout gives its slot back before its group is scored.
+- While the scoring queue is full there are no free slots, so slow rewards hold generation back.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_schemas.records import FinalStatus, RolloutCompletion
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.pool import Route, ServerPool
+from rollout_worker.config import Config
+from rollout_worker.logs import Redactor
+from rollout_worker.plugins.environments import Environment
+from rollout_worker.plugins.outcomes import Score
+from rollout_worker.plugins.registry import Plugins
+from rollout_worker.plugins.rewards import run_rewards
+from rollout_worker.rollout.loop import Rollout, RolloutServices
+from rollout_worker.rollout.model import Model
+
+T = TypeVar("T")
+
+# At shutdown, environments get this long to close.
+_CLOSING_GRACE_S = 3.0
+
+
+@dataclass
+class GroupRun:
+    """A group on its way through the executor. `scores` holds raw rewards by completion index."""
+
+    spec: GroupSpec
+    route: Route
+    completions: list[RolloutCompletion] = field(default_factory=list)
+    scores: dict[int, dict[str, Score]] = field(default_factory=dict)
+    generation_s: float = 0.0
+    scoring_wait_s: float = 0.0
+    scoring_s: float = 0.0
+    fate: tuple[FinalStatus, str] | None = None
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    def stop(self, status: FinalStatus, reason: str) -> None:
+        """End the run early. What it has recorded so far is kept."""
+        if self.fate is None:
+            self.fate = status, reason
+            for task in self.tasks:
+                task.cancel()
+
+
+class Executor:
+    def __init__(
+        self, config: Config, model: Model, plugins: Plugins, servers: ServerPool, metrics: WorkerMetrics
+    ) -> None:
+        self.on_room: Callable[[], None] = lambda: None
+        self._config, self._model, self._plugins, self._servers = config, model, plugins, servers
+        self._metrics = metrics
+        self._redact = Redactor(config.secrets)
+        self._services = RolloutServices(
+            config.rollout.deadline_s, metrics, self._redact, servers.problems, self._detach
+        )
+        self._slots = asyncio.Semaphore(config.server.max_inflight)
+        self._scorers = asyncio.Semaphore(config.scoring.concurrency)
+        self._unfinished_rollouts = self._running_rollouts = self._groups_to_score = 0
+        self._detached: set[asyncio.Task[Any]] = set()
+        metrics.inflight.set_function(lambda: self._running_rollouts)
+        metrics.scoring_queue_groups.set_function(lambda: self._groups_to_score)
+
+    @property
+    def inflight(self) -> int:
+        return self._running_rollouts
+
+    @property
+    def free_slots(self) -> int:
+        if self._groups_to_score >= self._config.scoring.max_queued_groups:
+            return 0
+        return self._config.server.max_inflight - self._unfinished_rollouts
+
+    def start(self, spec: GroupSpec) -> tuple[GroupRun, Coroutine[Any, Any, None]]:
+        """Queue the group's rollouts for slots now. The coroutine ends when the run has."""
+        run = GroupRun(spec, Route(self._servers, spec.n))
+        if missing := self._no_longer_configured(spec):
+            run.stop("failed", f"{missing!r} was configured when the group was accepted, and is not now")
+        rollouts = [] if missing else self._rollouts_of(run)
+        for rollout in rollouts:
+            self._start_rollout(run, rollout)
+        return run, self._complete(run, rollouts, time.perf_counter())
+
+    async def close(self) -> None:
+        if self._detached:
+            await asyncio.wait(self._detached, timeout=_CLOSING_GRACE_S)
+        for task in self._detached:
+            task.cancel()
+
+    def _no_longer_configured(self, spec: GroupSpec) -> str | None:
+        plugins = self._plugins
+        kind = plugins.environments.get(spec.environment or "")
+        missing = [name for name in spec.rewards if name not in plugins.rewards]
+        missing += [spec.environment] if spec.environment and not kind else []
+        missing += [
+            name for name in spec.tools if name not in plugins.tools and not (kind and name in kind.schemas)
+        ]
+        missing += ["eval_only" if spec.eval_only else "training"] * (
+            spec.eval_only != self._config.eval_only
+        )
+        return next(iter(missing), None)
+
+    def _rollouts_of(self, run: GroupRun) -> list[Rollout]:
+        spec, plugins = run.spec, self._plugins
+        kind = plugins.environments.get(spec.environment or "")
+        tools = {name: plugins.tools[name] for name in spec.tools if name in plugins.tools}
+        schemas = [tool.schema for tool in tools.values()] + (list(kind.schemas.values()) if kind else [])
+        return [
+            Rollout(spec, dialogue, tools, Environment(kind) if kind else None, self._services)
+            for dialogue in self._model.dialogues(spec, run.route, schemas)
+        ]
+
+    def _start_rollout(self, run: GroupRun, rollout: Rollout) -> None:
+        def ended(_: object) -> None:  # a callback, because a task can be cancelled before it has begun
+            self._unfinished_rollouts -= 1
+            run.route.rollout_ended()
+            self._metrics.completion_ended(rollout.completion)
+            self.on_room()
+
+        self._unfinished_rollouts += 1
+        run.completions.append(rollout.completion)
+        run.tasks.append(asyncio.create_task(self._roll_out(rollout)))
+        run.tasks[-1].add_done_callback(ended)
+
+    async def _roll_out(self, rollout: Rollout) -> None:
+        async with self._slots:
+            self._running_rollouts += 1
+            try:
+                await rollout.run()
+            finally:
+                self._running_rollouts -= 1
+
+    async def _complete(self, run: GroupRun, rollouts: list[Rollout], started_at: float) -> None:
+        await asyncio.gather(*run.tasks, return_exceptions=True)
+        run.generation_s = time.perf_counter() - started_at
+        if run.fate is None:
+            run.tasks = [asyncio.create_task(self._score(run, [item.environment_score for item in rollouts]))]
+            rollouts.clear()  # their prompts and environments are not needed any more
+            (outcome,) = await asyncio.gather(*run.tasks, return_exceptions=True)
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    async def _score(self, run: GroupRun, environment_scores: list[Score]) -> None:
+        spec, queued_at = run.spec, time.perf_counter()
+        scorable = {index: item for index, item in enumerate(run.completions) if item.error is None}
+        if not scorable:
+            return
+        self._groups_to_score += 1
+        try:
+            await self._scorers.acquire()
+        finally:
+            self._groups_to_score -= 1
+            self.on_room()
+        started_at = time.perf_counter()
+        run.scoring_wait_s = started_at - queued_at
+        rewards = {name: self._plugins.rewards[name] for name in spec.rewards}
+        # If the group is stopped now, its rewards run on: killing a warm process would cost other groups.
+        scoring = self._detach(run_rewards(rewards, spec.prompt, spec.data, list(scorable.values())))
+        scoring.add_done_callback(lambda _: self._scorers.release())
+        columns = await asyncio.shield(scoring)
+        run.scoring_s = time.perf_counter() - started_at
+        if spec.environment and self._plugins.environments[spec.environment].gives_reward:
+            columns[spec.environment] = [environment_scores[index] for index in scorable]
+        for row, index in enumerate(scorable):
+            run.scores[index] = {name: self._cleaned(column[row]) for name, column in columns.items()}
+
+    def _cleaned(self, score: Score) -> Score:
+        return self._redact(score) if isinstance(score, str) else score
+
+    def _detach(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._detached.add(task)
+        task.add_done_callback(self._detached.discard)
+        return task

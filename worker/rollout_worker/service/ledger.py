@@ -1,0 +1,65 @@
+"""Memory's view of the store. It changes only when the store has committed a transition."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_schemas.records import FINAL_STATUSES, Status
+from rollout_worker.store.database import Transition
+
+_UNFINISHED = ("queued", "running")
+
+
+class Ledger:
+    def __init__(self, metrics: WorkerMetrics, on_queued: Callable[[], None]) -> None:
+        self.groups: Counter[Status] = Counter()  # by status, of those that are not final
+        self.stored_tokens = 0  # of ready and leased groups
+        self.ready_changed = asyncio.Event()
+        self._metrics = metrics
+        self._on_queued = on_queued
+        self._unfinished: dict[str, asyncio.Event] = {}
+        metrics.buffer_groups.set_function(lambda: self.groups["ready"])
+        metrics.pending_groups.set_function(self.groups.total)
+
+    def apply(self, transitions: Iterable[Transition]) -> None:
+        for transition in transitions:
+            self._count(transition)
+            if transition.new == "queued":
+                self._unfinished.setdefault(transition.group_id, asyncio.Event())
+                self._on_queued()
+            elif transition.new not in _UNFINISHED and transition.group_id in self._unfinished:
+                self._unfinished.pop(transition.group_id).set()
+            if transition.new == "ready":
+                self._wake_leasers()
+
+    def is_unfinished(self, group_id: str) -> bool:
+        return group_id in self._unfinished
+
+    async def finished(self, group_id: str) -> None:
+        """Return once the group is neither queued nor running, or at `wake_all`."""
+        if event := self._unfinished.get(group_id):
+            await event.wait()
+
+    def wake_all(self) -> None:
+        while self._unfinished:
+            self._unfinished.popitem()[1].set()
+        self._wake_leasers()
+
+    def _wake_leasers(self) -> None:
+        self.ready_changed.set()
+        self.ready_changed = asyncio.Event()
+
+    def _count(self, transition: Transition) -> None:
+        _, old, new, tokens, waited_s = transition
+        if old is not None:
+            self.groups[old] -= 1
+        if old in ("ready", "leased"):
+            self.stored_tokens -= tokens
+        if new in FINAL_STATUSES:
+            self._metrics.group_settled(new, tokens)
+        else:
+            self.groups[new] += 1
+            self.stored_tokens += tokens
+        if waited_s is not None:
+            (self._metrics.group_started if new == "running" else self._metrics.group_handed_over)(waited_s)

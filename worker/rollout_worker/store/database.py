@@ -1,0 +1,183 @@
+"""Runs operations on SQLite's own thread. Those that wait together share one commit and one fsync."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+from rollout_schemas.records import Status
+from rollout_worker.errors import Refusal, SetupError
+from rollout_worker.store.migrations import migrate
+
+logger = logging.getLogger(__name__)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_BATCH = 64
+_PRAGMAS = (
+    "page_size = 16384",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "secure_delete = OFF",
+    "temp_store = MEMORY",
+    "journal_size_limit = 16777216",
+    "wal_autocheckpoint = 512",
+)
+
+
+class Transition(NamedTuple):
+    """A group changed status. `waited_s` is set where that ends its wait for a slot or for the trainer."""
+
+    group_id: str
+    old: Status | None
+    new: Status
+    tokens: int
+    waited_s: float | None = None
+
+
+class Transaction:
+    """What an operation works with. It may raise `Refusal` to turn its request down."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.execute = connection.execute
+        self.now = time.time()
+        self.transitions: list[Transition] = []
+
+    def get(self, key: str) -> Any:
+        row = self.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
+        return row and row[0]
+
+    def put(self, key: str, value: Any) -> None:
+        self.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (key, value))
+
+    def add(self, key: str, amount: int) -> None:
+        self.execute("UPDATE state SET value = value + ? WHERE key = ?", (amount, key))
+
+
+class _Job(NamedTuple):
+    operation: Callable[[Transaction], Any]
+    future: asyncio.Future[Any]
+
+
+class Database:
+    """`on_commit` hears of each transition once, on the event loop, even if the caller has gone."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.on_commit: Callable[[list[Transition]], None] = lambda _: None
+        self.problem: str | None = None
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._is_closed = False
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, folder: Path) -> AsyncIterator["Database"]:
+        with contextlib.ExitStack() as stack:
+            database = cls(_connect(folder, stack))
+            thread = threading.Thread(target=database._work, name="store", daemon=True)
+            thread.start()
+            try:
+                yield database
+            finally:
+                database._is_closed = True
+                database._jobs.put(None)
+                await asyncio.to_thread(thread.join)
+
+    async def run(
+        self, operation: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Return once the operation is on disk. Operations take effect in the order of their calls."""
+        if self._is_closed:
+            raise Refusal("unavailable", "the worker is stopping")
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._jobs.put(_Job(lambda transaction: operation(transaction, *args, **kwargs), future))
+        return await future
+
+    def _work(self) -> None:
+        while True:
+            waiting = [self._jobs.get()]
+            while len(waiting) < _MAX_BATCH and not self._jobs.empty():
+                waiting.append(self._jobs.get())
+            self._commit([job for job in waiting if job])
+            if waiting[-1] is None:
+                return
+            del waiting  # so that an idle store holds no group's blobs
+
+    def _commit(self, jobs: list[_Job]) -> None:
+        connection = self._connection
+        transaction, changes = Transaction(connection), connection.total_changes
+        try:
+            connection.execute("BEGIN")
+            outcomes = [self._attempt(job, transaction) for job in jobs]
+            connection.execute("COMMIT")
+        except Exception as error:
+            with contextlib.suppress(sqlite3.Error):
+                connection.rollback()
+            if len(jobs) > 1:  # find out whose fault it was, and spare the others
+                for job in jobs:
+                    self._commit([job])
+                return
+            outcomes, transaction.transitions = [self._explain(error)] * len(jobs), []
+        else:
+            if self.problem and connection.total_changes > changes:
+                logger.info("the store can be written again")
+                self.problem = None
+        self._loop.call_soon_threadsafe(self._report, jobs, outcomes, transaction.transitions)
+
+    def _attempt(self, job: _Job, transaction: Transaction) -> Any:
+        changes = self._connection.total_changes
+        try:
+            return job.operation(transaction)
+        except Refusal as refusal:
+            if self._connection.total_changes > changes:
+                raise
+            return refusal
+
+    def _explain(self, error: Exception) -> Exception:
+        if not isinstance(error, sqlite3.OperationalError):
+            return error
+        problem = f"the store cannot be written ({error}); is the disk of server.data_dir full?"
+        if self.problem is None:
+            logger.error("%s", problem)
+        self.problem = problem
+        return Refusal("store_unavailable", problem)
+
+    def _report(self, jobs: list[_Job], outcomes: list[Any], transitions: list[Transition]) -> None:
+        self.on_commit(transitions)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if job.future.done():
+                continue
+            if isinstance(outcome, Exception):
+                job.future.set_exception(outcome)
+            else:
+                job.future.set_result(outcome)
+
+
+def _connect(folder: Path, stack: contextlib.ExitStack) -> sqlite3.Connection:
+    path = folder / "store.sqlite3"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The kernel lets go of this lock when the process ends, so a killed worker leaves none behind.
+        fcntl.flock(stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        stack.callback(connection.close)
+        connection.row_factory = sqlite3.Row
+        for pragma in _PRAGMAS:
+            connection.execute(f"PRAGMA {pragma}")
+        migrate(connection, path)
+    except BlockingIOError:
+        raise SetupError(
+            f"another worker is using {folder}; stop it, or choose another server.data_dir"
+        ) from None
+    except (OSError, sqlite3.Error) as error:
+        raise SetupError(f"server.data_dir: {path} cannot be opened: {error}") from None
+    return connection

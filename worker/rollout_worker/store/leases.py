@@ -1,0 +1,107 @@
+"""Lending ready groups to the trainer.
+
+A lease is `open`, and then `acked`, `released` or `expired`. An expired lease can still be acknowledged or
+renewed, until one of its groups goes to someone else: from then on it is `lost`.
+"""
+
+import secrets
+import sqlite3
+
+from rollout_schemas.records import Status
+from rollout_worker.errors import Refusal
+from rollout_worker.store.database import Transaction
+from rollout_worker.store.groups import StoredGroup, move, read, staleness_reason
+
+# A repeated ack is answered as long as its lease is among this many of the latest.
+_LEASES_KEPT = 10_000
+_ENDINGS = {
+    "acked": "was acknowledged",
+    "released": "was released",
+    "lost": "expired, and its groups went to another",
+}
+
+
+def take(
+    txn: Transaction, min_groups: int, max_groups: int, ttl_s: float, max_staleness: int
+) -> tuple[str | None, list[StoredGroup]]:
+    expire(txn)
+    for row in txn.execute(
+        "SELECT * FROM groups INDEXED BY ready_groups_by_version"
+        " WHERE status = 'ready' AND oldest_version < ?",
+        (txn.get("policy_version") - max_staleness,),
+    ).fetchall():
+        move(txn, row, "stale", staleness_reason(txn, row, max_staleness))
+    rows = txn.execute(
+        "SELECT * FROM groups WHERE status = 'ready' ORDER BY seq LIMIT ?", (max_groups,)
+    ).fetchall()
+    if len(rows) < min_groups:
+        return None, []
+    lease_id = secrets.token_hex(16)
+    txn.execute(
+        "INSERT INTO leases (lease_id, state, ttl_s, expires_at) VALUES (?, 'open', ?, ?)",
+        (lease_id, ttl_s, txn.now + ttl_s),
+    )
+    for row in rows:
+        if row["lease_id"]:
+            txn.execute(
+                "UPDATE leases SET state = 'lost' WHERE lease_id = ? AND state = 'expired'",
+                (row["lease_id"],),
+            )
+        txn.execute("UPDATE groups SET lease_id = ? WHERE seq = ?", (lease_id, row["seq"]))
+        move(txn, row, "leased")
+    return lease_id, [read(txn, row["group_id"]) for row in rows]
+
+
+def ack(txn: Transaction, lease_id: str, step: int | None) -> list[str]:
+    if _require(txn, lease_id, also="acked")["state"] != "acked":
+        txn.execute("UPDATE leases SET state = 'acked', step = ? WHERE lease_id = ?", (step, lease_id))
+    return _move_groups(txn, lease_id, "delivered")
+
+
+def renew(txn: Transaction, lease_id: str) -> list[str]:
+    _require(txn, lease_id)
+    txn.execute(
+        "UPDATE leases SET state = 'open', expires_at = ? + ttl_s WHERE lease_id = ?", (txn.now, lease_id)
+    )
+    return _move_groups(txn, lease_id, "leased")
+
+
+def release(txn: Transaction, lease_id: str) -> list[str]:
+    if _require(txn, lease_id, also="released")["state"] == "released":
+        return []
+    txn.execute("UPDATE leases SET state = 'released' WHERE lease_id = ?", (lease_id,))
+    return _move_groups(txn, lease_id, "ready")
+
+
+def expire(txn: Transaction) -> None:
+    due = txn.execute("SELECT lease_id FROM leases WHERE state = 'open' AND expires_at <= ?", (txn.now,))
+    for (lease_id,) in due.fetchall():
+        txn.execute("UPDATE leases SET state = 'expired' WHERE lease_id = ?", (lease_id,))
+        _move_groups(txn, lease_id, "ready")
+
+
+def prune(txn: Transaction) -> None:
+    txn.execute(
+        "DELETE FROM leases WHERE seq <= (SELECT max(seq) FROM leases) - ? AND state != 'open'",
+        (_LEASES_KEPT,),
+    )
+
+
+def _require(txn: Transaction, lease_id: str, also: str = "") -> sqlite3.Row:
+    row: sqlite3.Row | None = txn.execute("SELECT * FROM leases WHERE lease_id = ?", (lease_id,)).fetchone()
+    if row is None:
+        raise Refusal("not_found", f"there is no lease {lease_id[:256]!r}")
+    if row["state"] in _ENDINGS and row["state"] != also:
+        raise Refusal("conflict", f"lease {lease_id} {_ENDINGS[row['state']]}")
+    return row
+
+
+def _move_groups(txn: Transaction, lease_id: str, status: Status) -> list[str]:
+    """Return the lease's groups that now have this status."""
+    group_ids = []
+    for row in txn.execute("SELECT * FROM groups WHERE lease_id = ? ORDER BY seq", (lease_id,)).fetchall():
+        if row["status"] in ("leased", "ready", status):
+            if row["status"] != status:
+                move(txn, row, status)
+            group_ids.append(row["group_id"])
+    return group_ids

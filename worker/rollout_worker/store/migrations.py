@@ -1,0 +1,68 @@
+"""The store's schema. Its version is SQLite's `user_version`: the number of steps that it has had.
+
+A released step never changes. A change to the tables or to the blobs in them is a new step.
+"""
+
+import sqlite3
+from pathlib import Path
+
+from rollout_worker.errors import SetupError
+
+_STEPS = (
+    """
+    CREATE TABLE groups (
+        seq INTEGER PRIMARY KEY,
+        group_id TEXT NOT NULL UNIQUE,
+        digest BLOB NOT NULL,
+        n INTEGER NOT NULL,
+        status TEXT NOT NULL,
+        reason TEXT,
+        is_direct INTEGER NOT NULL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        accepted_at REAL NOT NULL,
+        ready_at REAL,
+        settled_at REAL,
+        oldest_version INTEGER,
+        newest_version INTEGER,
+        tokens INTEGER NOT NULL DEFAULT 0,
+        size_bytes INTEGER NOT NULL,
+        lease_id TEXT
+    );
+    CREATE INDEX groups_by_status ON groups (status, seq);
+    CREATE INDEX ready_groups_by_version ON groups (oldest_version) WHERE status = 'ready';
+    CREATE INDEX groups_by_lease ON groups (lease_id) WHERE lease_id IS NOT NULL;
+    CREATE INDEX settled_groups ON groups (settled_at) WHERE settled_at IS NOT NULL;
+
+    -- The msgpack blobs have tables of their own, so that a change of status does not write them again.
+    CREATE TABLE specs (seq INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, spec BLOB NOT NULL);
+    CREATE TABLE results (
+        seq INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE,
+        metrics BLOB NOT NULL,
+        completions BLOB NOT NULL
+    );
+
+    CREATE TABLE leases (
+        seq INTEGER PRIMARY KEY AUTOINCREMENT,
+        lease_id TEXT NOT NULL UNIQUE,
+        state TEXT NOT NULL,
+        ttl_s REAL NOT NULL,
+        expires_at REAL NOT NULL,
+        step INTEGER
+    );
+    CREATE INDEX open_leases ON leases (expires_at) WHERE state = 'open';
+
+    CREATE TABLE state (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
+    INSERT INTO state VALUES ('settled_bytes', 0), ('pending_groups', 0), ('policy_version', 0);
+    """,
+)
+
+
+def migrate(connection: sqlite3.Connection, path: Path) -> None:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(_STEPS):
+        raise SetupError(
+            f"{path} has format version {version}, and this release reads up to {len(_STEPS)}; "
+            "upgrade rollout-worker, or choose another server.data_dir"
+        )
+    for number, step in enumerate(_STEPS[version:], version + 1):
+        connection.executescript(f"BEGIN IMMEDIATE; {step} PRAGMA user_version = {number}; COMMIT;")

@@ -28,15 +28,35 @@ FailureKind: TypeAlias = Literal[
 _LOGPROB_FLOOR = -9999.0
 _LOGPROB_CEILING = 1e-3
 
+NOT_FOR_TRAINING = (
+    'so this server cannot give training data; to evaluate with it, set kind = "responses" and '
+    "eval_only = true on the backend"
+)
+
 
 class BackendError(Exception):
-    """`tokens` counts those that the server sampled for nothing."""
+    """`tokens` counts those that the server sampled for nothing. `status` is the HTTP status, if one came."""
 
-    def __init__(self, kind: FailureKind, message: str, tokens: int = 0, retry_after_s: float = 0) -> None:
+    def __init__(
+        self,
+        kind: FailureKind,
+        message: str,
+        tokens: int = 0,
+        *,
+        status: int | None = None,
+        retry_after_s: float = 0,
+        was_sent: bool = True,
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.tokens = tokens
+        self.status = status
         self.retry_after_s = retry_after_s
+        self.was_sent = was_sent
+
+    @property
+    def asks_for_wait(self) -> bool:
+        return self.kind in ("unavailable", "rate_limited")
 
 
 class ServerSpan(msgspec.Struct, gc=False):
@@ -80,6 +100,10 @@ def decode_reply(decoder: msgspec.json.Decoder[T], payload: bytes) -> T:
     try:
         return decoder.decode(payload)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        if payload.startswith((b"data:", b"event:")):
+            raise BackendError(
+                "protocol", "the server streams its reply without being asked to, so it cannot be used"
+            ) from None
         raise BackendError("protocol", f"the reply is not what this kind of backend sends: {error}") from None
 
 
@@ -102,11 +126,11 @@ def checked_tokens(
         return BackendError("protocol", problem, tokens=max(claimed or 0, len(ids or ())))
 
     if ids is None:
-        raise unusable("the reply has no token ids, so this server cannot give training data")
+        raise unusable(f"the reply has no token ids, {NOT_FOR_TRAINING}")
     if claimed is not None and claimed != len(ids):
         raise unusable(f"the reply has {len(ids)} token ids, but its usage says {claimed}")
     if logprobs is None and ids:
-        raise unusable("the reply has no logprobs, so this server cannot give training data")
+        raise unusable(f"the reply has no logprobs, {NOT_FOR_TRAINING}")
     if len(logprobs or ()) != len(ids):
         raise unusable(f"the reply has {len(logprobs or ())} logprobs for {len(ids)} token ids")
     values = np.fromiter(logprobs or (), np.float64, len(ids))  # null becomes NaN, which fails both bounds

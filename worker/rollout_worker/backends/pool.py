@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import random
 import time
 from collections import Counter
@@ -19,7 +20,10 @@ from rollout_worker.logs import Redactor
 
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 10.0
-_RETRIED = ("connection", "timeout", "server_error", "aborted")
+_SERVER_FAULTS = ("connection", "timeout", "server_error")
+# A trainer pauses and resumes its servers at nearly the same time. Groups that moved within this time
+# would all land on the last server to pause, or on the first to resume.
+_SETTLE_S = 1.0
 
 
 class ServerPool:
@@ -71,23 +75,31 @@ class ServerPool:
             takes_vllm_fields=server.takes_vllm_fields,
         )
 
-    def least_loaded(self) -> Server | None:
-        """Ties go round in turn."""
+    def least_loaded(self, but: Server | None = None) -> Server | None:
+        """Ties go round in turn. While a server is busy, one that has only just come up is passed over."""
         self._turn = (self._turn + 1) % len(self.servers)
         rotated = self.servers[self._turn :] + self.servers[: self._turn]
-        return min((server for server in rotated if server.state == "up"), key=lambda s: s.load, default=None)
+        up = [server for server in rotated if server.state == "up" and server is not but]
+        if any(server.state == "busy" for server in rotated):
+            up = [server for server in up if server.up_since + _SETTLE_S <= time.monotonic()]
+        return min(up, key=lambda server: server.load, default=None)
 
     async def wait_for_change(self) -> None:
         """A pause is bounded by the rollout's deadline alone, an outage also by the request timeout."""
-        is_outage = not self.is_paused and all(server.state == "down" for server in self.servers)
-        timeout_s = self.config.rollout.request_timeout_s
+        states = set() if self.is_paused else {server.state for server in self.servers}
+        timeout_s = None
+        if states == {"down"}:
+            timeout_s = self.config.rollout.request_timeout_s
+        elif "up" in states:
+            timeout_s = _SETTLE_S / 4  # nothing signals that a server has settled
         try:
-            async with asyncio.timeout(timeout_s if is_outage else None):
+            async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
         except TimeoutError:
-            raise BackendError(
-                "connection", f"no server was up for {timeout_s:g} s ({self.problems()})"
-            ) from None
+            if states == {"down"}:
+                raise BackendError(
+                    "connection", f"no server was up for {timeout_s:g} s ({self.problems()})"
+                ) from None
 
     def problems(self) -> str:
         return "; ".join(
@@ -128,46 +140,66 @@ class Route:
     async def call(self, prepare: Callable[[Target], Exchange]) -> Generation:
         """`prepare` runs for each attempt, because the server and the policy can change in between."""
         pool, retries = self._pool, 0
+        refused_vllm_fields: Server | None = None
         while True:
             server = self._server
             if server is None or server.state != "up" or pool.is_paused:
                 server = await self._find_server()
             target = pool.target(server)
+            if server is refused_vllm_fields:
+                target = dataclasses.replace(target, takes_vllm_fields=False)
             exchange = prepare(target)
             try:
-                return await self._attempt(server, exchange)
+                generation = await self._attempt(server, exchange)
             except BackendError as error:
                 if error.kind == "wrong_dialect" and target.takes_vllm_fields and target.kind == "responses":
-                    server.takes_vllm_fields = False
-                    continue
-                is_wait = error.kind in ("unavailable", "rate_limited")
-                if is_wait or error.kind in ("connection", "timeout", "server_error"):
-                    server.failed(
-                        error, any(other.state == "up" for other in pool.servers if other is not server)
-                    )
-                if is_wait:
-                    continue
-                if error.kind not in _RETRIED or retries == pool.config.rollout.max_retries:
-                    tries = f" (tried {retries + 1} times)" if retries else ""
-                    raise BackendError(error.kind, f"{server.name}: {error}{tries}") from None
-            await asyncio.sleep(
-                min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2**retries) * random.uniform(0.5, 1)
-            )
-            retries += 1
+                    refused_vllm_fields = server
+                else:
+                    retries = await self._after_failure(server, error, retries)
+                continue
+            # Only now is it certain: an error that merely quotes the request must not change later calls.
+            if server is refused_vllm_fields:
+                server.takes_vllm_fields = False
+            return generation
+
+    async def _after_failure(self, server: Server, error: BackendError, retries: int) -> int:
+        """Raise, or make ready for another attempt and return the retries used so far."""
+        pool, max_retries = self._pool, self._pool.config.rollout.max_retries
+        other = pool.least_loaded(but=server)
+        # A wrong key or a missing model can be one server's alone. Failing fast, it would draw every group.
+        is_faulty = error.kind in _SERVER_FAULTS or (error.status in (401, 403, 404) and other is not None)
+        if is_faulty or error.asks_for_wait:
+            server.failed(error, has_others=other is not None)
+        if error.asks_for_wait or not error.was_sent:
+            return retries
+        if not (is_faulty or error.kind == "aborted") or retries == max_retries:
+            tries = f" (tried {retries + 1} times)" if retries else ""
+            raise BackendError(error.kind, f"{server.name}: {error}{tries}") from None
+        # One quick failure is not worth the prefix cache. Beyond that, passing probes is no reason to stay.
+        is_blip = error.kind in ("connection", "server_error") and retries == 0 and max_retries > 1
+        if is_faulty and other and server is self._server and not (is_blip and server.state == "up"):
+            self._move_to(other)
+        await asyncio.sleep(min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2**retries) * random.uniform(0.5, 1))
+        return retries + 1
 
     async def _find_server(self) -> Server:
         pool = self._pool
         while True:
+            own = self._server
             if not pool.is_paused:
-                if self._server and self._server.state == "up":
-                    return self._server
-                if server := pool.least_loaded():
-                    if self._server:
-                        self._server.load -= self._rollouts
-                    self._server = server
-                    server.load += self._rollouts
+                if own and own.state == "up":
+                    return own
+                is_early = own and own.state == "busy" and time.monotonic() < own.busy_since + _SETTLE_S
+                if not is_early and (server := pool.least_loaded()):
+                    self._move_to(server)
                     return server
             await pool.wait_for_change()
+
+    def _move_to(self, server: Server) -> None:
+        if self._server:
+            self._server.load -= self._rollouts
+        self._server = server
+        server.load += self._rollouts
 
     async def _attempt(self, server: Server, exchange: Exchange) -> Generation:
         pool = self._pool

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollout_schemas.records import Int32Array, Message
 from rollout_worker.backends.exchange import (
+    NOT_FOR_TRAINING,
     BackendError,
     Exchange,
     Generation,
@@ -22,7 +23,7 @@ Item = dict[str, Any]
 # A server that names one of these in a 4xx does not take vLLM's extra fields.
 VLLM_ONLY_FIELDS = ("enable_response_messages", "cache_salt", "seed", "top_k", "min_p", "repetition_penalty")
 # Left out for other servers where they change nothing.
-_NEUTRAL: dict[str, Any] = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_NEUTRAL = (("top_k", 0), ("top_k", -1), ("min_p", 0), ("repetition_penalty", 1))
 
 
 class ResponsesRequest(NamedTuple):
@@ -55,12 +56,14 @@ class _Logprob(msgspec.Struct, gc=False):
 
 class _Part(msgspec.Struct):
     text: str | None = None
+    refusal: str | None = None
     logprobs: list[_Logprob] | None = None
 
 
 class _Output(msgspec.Struct):
     type: str = "message"
     content: list[_Part] | None = None
+    summary: list[_Part] | None = None
     prompt_token_ids: list[int] | None = None
     generation_token_ids: list[int] | None = None
     generation_log_probs: list[float | None] | None = None
@@ -95,7 +98,7 @@ def exchange(request: ResponsesRequest, target: Target) -> Exchange:
         if request.template_kwargs:
             body["chat_template_kwargs"] = request.template_kwargs
     else:
-        body |= {key: value for key, value in request.settings.items() if _NEUTRAL.get(key, ...) != value}
+        body |= {key: value for key, value in request.settings.items() if (key, value) not in _NEUTRAL}
     return Exchange("/v1/responses", msgspec.json.encode(body), lambda payload: _read(payload, request))
 
 
@@ -111,6 +114,26 @@ def input_items(messages: list[Message]) -> Iterator[Item]:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
             yield {"type": "function_call", "call_id": call.get("id", ""), "name": name, "arguments": text}
+
+
+def self_contained(items: list[Item]) -> list[Item]:
+    """Output items, fit to be sent back to a server that has stored nothing.
+
+    Hidden reasoning is only an id there, which it cannot look up; and the other items' ids refer to it.
+    """
+    kept = [
+        item
+        for item in items
+        if item.get("type") != "reasoning" or item.get("content") or item.get("encrypted_content")
+    ]
+    if len(kept) == len(items):
+        return items
+    return [
+        {key: value for key, value in item.items() if key != "id"}
+        if item.get("type", "message") != "message"
+        else {"role": "assistant", "content": texts_of([item], "message")}
+        for item in kept
+    ]
 
 
 def texts_of(items: list[Item], kind: str) -> str:
@@ -131,9 +154,16 @@ def _read(payload: bytes, request: ResponsesRequest) -> Generation:
     finish_reason = _finish_reason(reply, claimed or 0)
     outputs = [decode_reply(_OUTPUT, bytes(raw)) for raw in reply.output]
     from_gym = next((output for output in reversed(outputs) if output.generation_token_ids is not None), None)
-    is_raw_text = bool(reply.output_messages) and all(output.type != "function_call" for output in outputs)
+    parts = [part for output in outputs for part in output.content or ()]
+    has_call = any(output.type == "function_call" for output in outputs)
+    if finish_reason == "length" and not claimed and all(map(_is_blank, outputs)):
+        # This is how NeMo Gym answers a prompt that is too long.
+        raise BackendError("context_limit", "the server had no room for a single token")
+    is_raw_text = request.is_finished and reply.output_messages and not has_call
     items = None if is_raw_text else [msgspec.json.decode(raw) for raw in reply.output]
     if request.is_finished is None:
+        if (claimed or 0) >= request.max_tokens:  # llama.cpp calls this "completed"
+            finish_reason = "length"
         return Generation(
             np.empty(0, np.int32), np.empty(0, np.float32), finish_reason, claimed or 0, items=items
         )
@@ -143,24 +173,28 @@ def _read(payload: bytes, request: ResponsesRequest) -> Generation:
         given = from_gym.generation_log_probs
     elif reply.input_messages and reply.output_messages:
         prompt_ids, sampled = reply.input_messages[0].tokens, reply.output_messages[0].tokens
-        parts = (part for output in outputs for part in output.content or ())
         given = [entry.logprob for part in parts for entry in part.logprobs or ()] or None
     else:
-        raise BackendError(
-            "protocol",
-            "the reply has no token ids, so this server cannot give training data; "
-            "to evaluate with it, set eval_only = true on the backend",
-            claimed or 0,
-        )
+        raise BackendError("protocol", f"the reply has no token ids, {NOT_FOR_TRAINING}", claimed or 0)
     # vLLM calls an aborted request "completed". Only a stop token, or a whole call, shows that it was.
-    has_call = any(output.type == "function_call" for output in outputs)
     was_cut = sampled is not None and not has_call and not request.is_finished(checked_ids(sampled))
     if finish_reason == "stop" and was_cut:
         raise BackendError("aborted", "the server broke the reply off", len(sampled or ()))
+    if sampled and not from_gym and not any(output.type == "message" for output in outputs):
+        raise BackendError(
+            "protocol",
+            'the turn has no text, and /v1/responses then gives no logprobs; kind = "vllm" does',
+            len(sampled),
+        )
     ids, logprobs = checked_tokens(sampled, given, claimed)
     if not prompt_ids:
         raise BackendError("protocol", "the reply has no prompt token ids", len(ids))
     return Generation(ids, logprobs, finish_reason, len(ids), prompt_ids=checked_ids(prompt_ids), items=items)
+
+
+def _is_blank(output: _Output) -> bool:
+    has_text = any(part.text for part in output.content or ())
+    return output.type == "message" and not has_text and not output.generation_token_ids
 
 
 def _finish_reason(reply: _Reply, tokens: int) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -34,6 +35,8 @@ class Server:
         self.models: list[str] = []
         self.takes_vllm_fields = not config.eval_only
         self.load = 0  # unfinished rollouts of the groups that are on it
+        self.up_since = 0.0
+        self.busy_since = 0.0  # when it first asked for a wait, of the times since it last answered
         self._on_change = on_change
         self._failures = 0
         self._strikes = 0
@@ -57,16 +60,23 @@ class Server:
     def failed(self, error: BackendError, has_others: bool) -> None:
         if self.state != "up":
             return
-        asks_for_wait = error.kind in ("unavailable", "rate_limited")
+        asks_for_wait = error.asks_for_wait
         self._failures += not asks_for_wait
-        if not asks_for_wait and self._failures < _FAILURES_TO_TAKE_OUT:
+        if not asks_for_wait and error.was_sent and self._failures < _FAILURES_TO_TAKE_OUT:
             return
+        if not self._strikes:
+            self.busy_since = time.monotonic()
         longest_s = _LONGEST_REST_S if has_others and not asks_for_wait else _SLOWEST_PROBE_S
         rest_s = min(longest_s, _FIRST_PROBE_S * 2**self._strikes) * random.uniform(0.8, 1.2)
         self._strikes = min(self._strikes + 1, 16)
         self._failures = 0
         self._set("busy" if asks_for_wait else "down", str(error))
         self._recovery = asyncio.create_task(self._recover(max(rest_s, error.retry_after_s)))
+
+    async def is_paused(self) -> bool:
+        """Only a vLLM that can be paused says so."""
+        answer = await self._ask("/is_paused") if self.takes_vllm_fields else None
+        return isinstance(answer, dict) and bool(answer.get("is_paused"))
 
     async def _recover(self, delay_s: float) -> None:
         while self.state != "up":
@@ -78,8 +88,7 @@ class Server:
     async def _probe(self) -> None:
         try:
             if self.state == "busy":
-                answer = await self._ask("/is_paused") if self.takes_vllm_fields else None
-                if isinstance(answer, dict) and answer.get("is_paused"):
+                if await self.is_paused():
                     return
             else:
                 await self._ask("/health")
@@ -107,6 +116,9 @@ class Server:
         self.max_context = max(lengths, default=None)
 
     def _set(self, state: Literal["up", "busy", "down"], problem: str) -> None:
+        problem = self.transport.redact(problem)
+        if state == "up":
+            self.up_since = time.monotonic()
         if state == "down" and self.state != "down":
             logger.warning("%s is taken out: %s", self.name, problem)
         elif state == "up" and self.state == "down" and self._recovery:

@@ -1,5 +1,7 @@
 """SGLang's `/generate`, with ids in and ids out."""
 
+import re
+
 import msgspec
 
 from rollout_worker.backends.exchange import (
@@ -34,6 +36,7 @@ class _Reply(msgspec.Struct, gc=False):
 
 
 _DECODER = msgspec.json.Decoder(_Reply)
+_TOO_MANY = re.compile(r"context length of (\d+) tokens\. You requested a total of (\d+) tokens")
 
 
 def exchange(request: TokenRequest, target: Target) -> Exchange:
@@ -52,6 +55,12 @@ def exchange(request: TokenRequest, target: Target) -> Exchange:
     if target.model != target.base_model:
         body["lora_path"] = target.model  # the route has no model field; this takes an adapter's name
     return Exchange("/generate", msgspec.json.encode(body), lambda payload: _read(payload, request))
+
+
+def excess_tokens(error: BackendError) -> int:
+    """By how much a refused call was too long. SGLang keeps back room that /v1/models does not show."""
+    sizes = _TOO_MANY.search(str(error)) if error.kind == "context_limit" else None
+    return max(0, int(sizes[2]) - int(sizes[1])) if sizes else 0
 
 
 def _read(payload: bytes, request: TokenRequest) -> Generation:

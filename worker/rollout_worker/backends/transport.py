@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 import yarl
 
-from rollout_worker.backends.exchange import BackendError, FailureKind
+from rollout_worker.backends.exchange import NOT_FOR_TRAINING, BackendError, FailureKind
 from rollout_worker.backends.responses import VLLM_ONLY_FIELDS
 from rollout_worker.config import BackendConfig
 from rollout_worker.logs import Redactor
@@ -21,7 +21,8 @@ _CONNECT_TIMEOUT_S = 20
 _PROBE_TIMEOUT_S = 10
 _MAX_RETRY_AFTER_S = 600
 _CONTEXT_ERROR = re.compile(
-    r"context[ _](length|window)|maximum model length|longer than the max", re.IGNORECASE
+    r"context[ _](length|window|size)|maximum (model|allowed) length|longer than the max|KV memory budget",
+    re.IGNORECASE,
 )
 
 
@@ -35,7 +36,7 @@ class Transport:
         self, session: aiohttp.ClientSession, config: BackendConfig, timeout_s: float, redact: Redactor
     ) -> None:
         self._session = session
-        self._redact = redact
+        self.redact = redact
         self._base_url = config.url
         self._urls: dict[str, yarl.URL] = {}
         self._timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
@@ -65,7 +66,9 @@ class Transport:
             ) as response:
                 payload = await response.read()
         except aiohttp.ConnectionTimeoutError:
-            raise BackendError("connection", f"no connection within {_CONNECT_TIMEOUT_S} s") from None
+            raise BackendError(
+                "connection", f"no connection within {_CONNECT_TIMEOUT_S} s", was_sent=False
+            ) from None
         except TimeoutError:
             raise BackendError("timeout", f"no answer within {timeout.total:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
@@ -73,13 +76,20 @@ class Transport:
                 raise BackendError(
                     "connection", "out of file descriptors: raise `ulimit -n`, or lower server.max_inflight"
                 ) from None
-            raise BackendError("connection", self._redact(str(error) or type(error).__name__)) from None
+            raise BackendError(
+                "connection",
+                self.redact(str(error) or type(error).__name__),
+                was_sent=not isinstance(error, aiohttp.ClientConnectorError),
+            ) from None
         if response.status == 200:
             return payload
-        message = self._redact(_message_in(payload))[:500]
+        message = self.redact(_message_in(payload))[:500]
+        if response.status == 400 and "prompt must be a string" in message:
+            raise BackendError("protocol", f"it takes no token ids ({message}), {NOT_FOR_TRAINING}")
         raise BackendError(
             _failure_kind(response.status, message),
             f"HTTP {response.status}: {message}",
+            status=response.status,
             retry_after_s=_seconds(response.headers.get("Retry-After")),
         )
 
@@ -101,8 +111,9 @@ def _failure_kind(status: int, message: str) -> FailureKind:
 
 def _message_in(payload: bytes) -> str:
     try:
-        return str(msgspec.json.decode(payload)["error"]["message"])
-    except (ValueError, msgspec.MsgspecError, LookupError, TypeError, RecursionError):
+        body = msgspec.json.decode(payload)
+        return str(body.get("detail") or body.get("message") or body["error"]["message"])
+    except (ValueError, msgspec.MsgspecError, LookupError, TypeError, AttributeError, RecursionError):
         return " ".join(payload[:10_000].decode(errors="replace").split())
 
 
@@ -113,6 +124,8 @@ def _seconds(retry_after: str | None) -> float:
     try:
         seconds = float(retry_after)
     except ValueError:
-        date = email.utils.parsedate_tz(retry_after)
-        seconds = email.utils.mktime_tz(date) - time.time() if date else 0
+        try:
+            seconds = email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0
     return min(seconds, _MAX_RETRY_AFTER_S) if seconds > 0 else 0

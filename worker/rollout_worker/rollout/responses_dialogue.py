@@ -36,7 +36,7 @@ class ResponsesDialogue(Dialogue):
         started_at = time.perf_counter()
         generation = await self._group.route.call(self._prepare)
         if generation.items is not None:
-            self._items.extend(generation.items)
+            self._items.extend(generation.items if self._chat else responses.self_contained(generation.items))
             reply = self._read_items(generation.items, is_whole=generation.finish_reason == "stop")
         else:
             assert self._chat and generation.prompt_ids is not None

@@ -56,6 +56,8 @@ class TokenDialogue(Dialogue):
         self._sample_start: Int32Array | None = None
         self._has_reasoning = False
         self._budget = 0
+        self._asked_size = 0  # the last call's prompt and max_tokens together
+        self._learned_context: int | None = None
 
     async def open(self, prompt: list[Message]) -> None:
         self.prompt = prompt
@@ -97,7 +99,7 @@ class TokenDialogue(Dialogue):
         self._has_reasoning = False
 
     async def _generate_part(self) -> Generation:
-        part = await self._group.route.call(self._prepare)
+        part = await self._call()
         self._unsent.append(part.ids)
         self._budget -= part.tokens
         if part.finish_reason == "abort":
@@ -109,13 +111,22 @@ class TokenDialogue(Dialogue):
                 part.finish_reason = "length"
         return part
 
+    async def _call(self) -> Generation:
+        while True:
+            try:
+                return await self._group.route.call(self._prepare)
+            except BackendError as error:
+                if not (excess := sglang.excess_tokens(error)):
+                    raise
+                self._learned_context = self._asked_size - excess
+
     def _prepare(self, target: Target) -> Exchange:
         size = self._prompt_size + sum(map(len, self._unsent))
-        room = self._budget if target.max_context is None else target.max_context - size
-        if room <= 0:
-            raise BackendError(
-                "context_limit", f"the prompt has {size} tokens; the context holds {target.max_context}"
-            )
+        context = target.max_context if self._learned_context is None else self._learned_context
+        max_tokens = self._budget if context is None else min(self._budget, context - size)
+        if max_tokens <= 0:
+            raise BackendError("context_limit", f"the prompt has {size} tokens; the context holds {context}")
+        self._asked_size = size + max_tokens
         if size > self._prompt_size:
             new_json = msgspec.json.encode(np.concatenate(self._unsent).tolist())
             if self._prompt_json:
@@ -123,9 +134,7 @@ class TokenDialogue(Dialogue):
             else:
                 self._prompt_json += new_json
             self._prompt_size, self._unsent = size, []
-        request = TokenRequest(
-            self._prompt_json, size, min(self._budget, room), next(self._seeds), self._group.settings
-        )
+        request = TokenRequest(self._prompt_json, size, max_tokens, next(self._seeds), self._group.settings)
         return _PROTOCOLS[target.kind](request, target)
 
     def _finish(self, parts: list[Generation], started_at: float) -> Turn:

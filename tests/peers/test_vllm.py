@@ -1,0 +1,163 @@
+"""The worker against the real vLLM, with a tiny model that has learned to call a tool."""
+
+import asyncio
+import itertools
+
+import httpx
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from rollout_schemas import to_samples
+from tests.peers.real_vllm import reload_weights, serve_vllm
+from tests.support.harness import command, target, until, worker_here, write_config
+from tests.support.tiny_model import ADD_TOOL, cached_tool_caller, forward_logprobs, perturbed_copy
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
+
+TOLERANCE = 1e-3
+LONG_TURN = {"max_tokens": 400, "extra": {"ignore_eos": True}}
+# A reload has to land inside a turn. It nearly always does; if not, the weights are changed again.
+RELOAD_ATTEMPTS = 5
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """Even versions have the first of these, and odd ones the second."""
+    first = cached_tool_caller()
+    return first, perturbed_copy(first, tmp_path_factory.mktemp("perturbed"), seed=1)
+
+
+@pytest.fixture(scope="module")
+def shared_vllm(weights):
+    with serve_vllm(weights[0]) as url:
+        yield url
+
+
+@pytest.fixture
+def vllm(shared_vllm, weights):
+    reload_weights(shared_vllm, weights[0], 0, mode="abort")
+    return shared_vllm
+
+
+@pytest.fixture
+def configure(vllm, weights, tmp_path):
+    def write(kind="vllm", tokenizer=weights[0], **sections):
+        return write_config(
+            tmp_path,
+            code=ADD_TOOL,
+            model={"name": "tiny", "tokenizer": tokenizer},
+            backends=[{"kind": kind, "url": vllm}],
+            sampling={"max_tokens": 100},
+            tools={"add": target("add")},
+            **sections,
+        )
+
+    return write
+
+
+async def tokens_sampled_by(url):
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        families = text_string_to_metric_families((await client.get(f"{url}/metrics")).text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(sample.value for sample in samples if sample.name == "vllm:generation_tokens_total")
+
+
+async def until_sampled(url, count):
+    async def has_sampled():
+        return await tokens_sampled_by(url) >= count
+
+    await until(has_sampled, timeout_s=120)
+
+
+def tokens_in(group):
+    return sum(len(turn.generation_ids) for completion in group.completions for turn in completion.turns)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "responses"])
+async def test_a_tool_rollouts_logprobs_match_a_forward_pass(kind, configure, vllm, weights):
+    before = await tokens_sampled_by(vllm)
+    async with worker_here(configure(kind)) as worker:
+        group = await worker.roll_out("Add 2 and 3.", n=12, max_turns=3, sampling={"seed": 1})
+        counted = await worker.metric("rollout_generated_tokens_total")
+
+    assert group.status == "delivered"
+    assert [completion.error for completion in group.completions] == [None] * 12
+    whole = [
+        item for item in group.completions if len(item.turns) == 2 and not item.turns[0].tool_calls[0].failed
+    ]
+    assert len(whole) >= 8  # the model fumbles about one turn in fifty
+    for first, second in (completion.turns for completion in whole):
+        call = first.tool_calls[0]
+        assert call.result == str(call.arguments["a"] + call.arguments["b"])
+        assert second.prompt_ids is None
+    samples, largest = to_samples(group), 0.0
+    for sample in samples:
+        expected = forward_logprobs(weights[0], sample.input_ids) * sample.completion_mask
+        largest = max(largest, np.abs(sample.old_log_probs - expected).max())
+    print(f"{kind}: the largest logprob difference over {counted:.0f} tokens is {largest:.2g}")
+    assert largest < TOLERANCE
+    await until_sampled(vllm, before + counted)
+    trained = sum(sample.completion_mask.sum() for sample in samples)
+    assert trained == counted == await tokens_sampled_by(vllm) - before
+
+
+@pytest.mark.parametrize("mode", ["abort", "keep"])
+async def test_weights_reloaded_in_mid_turn_lose_nothing_and_name_each_token(mode, configure, vllm, weights):
+    before, groups = await tokens_sampled_by(vllm), []
+    async with worker_here(configure(rollout={"max_retries": 0})) as worker:
+        for version in range(1, RELOAD_ATTEMPTS + 1):
+            rolling = asyncio.create_task(worker.roll_out(n=4, sampling=LONG_TURN))
+            await until_sampled(vllm, before + sum(map(tokens_in, groups)) + 40)
+            await asyncio.to_thread(reload_weights, vllm, weights[version % 2], version, mode)
+            await worker.client.set_policy(version)
+            groups.append(await rolling)
+            if any(len(item.turns[0].policy_spans) == 2 for item in groups[-1].completions):
+                break
+        else:
+            pytest.fail("no reload landed inside a turn")
+        counted = await worker.metric("rollout_generated_tokens_total")
+        aborts = await worker.metric("rollout_backend_requests_total", outcome="aborted")
+
+    assert {group.status for group in groups} == {"delivered"}
+    assert (aborts > 0) == (mode == "abort")
+    largest = from_other_weights = 0.0
+    for completion in itertools.chain.from_iterable(group.completions for group in groups):
+        (turn,) = completion.turns
+        assert (completion.stop_reason, len(turn.generation_ids)) == ("max_tokens", LONG_TURN["max_tokens"])
+        ids = [*turn.prompt_ids, *turn.generation_ids]
+        errors = [
+            np.abs(forward_logprobs(folder, ids)[len(turn.prompt_ids) :] - turn.generation_logprobs)
+            for folder in weights
+        ]
+        assert sum(span.end - span.start for span in turn.policy_spans) == len(turn.generation_ids)
+        for span in turn.policy_spans:
+            largest = max(largest, errors[span.version % 2][span.start : span.end].max())
+            from_other_weights = max(
+                from_other_weights, errors[1 - span.version % 2][span.start : span.end].max()
+            )
+    print(f"{mode}: the largest difference is {largest:.2g}; to the other weights, {from_other_weights:.2g}")
+    assert largest < TOLERANCE
+    assert from_other_weights > 100 * TOLERANCE
+    await until_sampled(vllm, before + counted)
+    assert sum(map(tokens_in, groups)) == counted == await tokens_sampled_by(vllm) - before
+
+
+@pytest.mark.parametrize("kind", ["vllm", "responses"])
+async def test_doctor_finds_nothing_wrong(kind, configure):
+    code, output = await command("doctor", "--config", configure(kind))
+
+    print(output)
+    assert code == 0
+    for finding in ("context of 1024", "tokenizer matches", "ids and logprobs arrive", "logprobs are raw"):
+        assert finding in output
+    assert "warn" not in output
+    assert ("shows the model its tools" in output) == (kind == "responses")
+
+
+async def test_doctor_finds_another_models_tokenizer(configure):
+    code, output = await command("doctor", "--config", configure(tokenizer="tokenizer"))
+
+    print(output)
+    assert code == 1
+    assert "set model.tokenizer to the server's" in output

@@ -104,7 +104,8 @@ class _Attempts(Generic[T]):
 
     def __init__(self, call: _Call[T], timeout_s: float, retry_s: float) -> None:
         self._call, self._retry_s = call, retry_s
-        self._first_failed_at: float | None = None
+        self._give_up_at: float | None = None
+        self._sent_at, self._wait_left_s = time.monotonic(), call.wait_s
         self.arguments: dict[str, Any] = {
             "method": call.method,
             "url": call.path,
@@ -117,10 +118,21 @@ class _Attempts(Generic[T]):
 
     def delay_s(self, outcome: httpx.Response | httpx.TransportError) -> float:
         """How long to wait before the next try. Raises `WorkerError` if there is to be none."""
-        self._first_failed_at = self._first_failed_at or time.monotonic()
-        left_s = self._first_failed_at + self._retry_s - time.monotonic()
+        now = time.monotonic()
+        if self._give_up_at is None:
+            self._give_up_at = now + self._retry_s
+        elif not isinstance(outcome, httpx.TimeoutException):
+            # Time for which the worker rightly held the call is no outage: it may outlast many restarts.
+            held_s = min(now - self._sent_at, self._wait_left_s)
+            self._give_up_at += held_s
+            self._wait_left_s -= held_s
+        delay_s = self._delay_within(self._give_up_at - now, outcome)
+        self._sent_at = now + delay_s
+        return delay_s
+
+    def _delay_within(self, left_s: float, outcome: httpx.Response | httpx.TransportError) -> float:
         if isinstance(outcome, httpx.TransportError):
-            if left_s <= 0:
+            if left_s <= 0 or isinstance(outcome, httpx.UnsupportedProtocol):
                 raise WorkerError(f"{outcome.request.url} cannot be reached: {outcome!r}") from outcome
             return min(left_s, _RETRY_DELAY_S)
         if left_s > 0 and outcome.status_code in (429, 502, 503):

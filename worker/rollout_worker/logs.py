@@ -14,7 +14,13 @@ class Redactor:
     """Takes the config's keys out of text that a server or users' code wrote."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        forms = {
+            form
+            for secret in secrets
+            if len(secret) >= _SHORTEST_SECRET
+            for form in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1])
+        }
+        self._secrets = sorted(forms, key=len, reverse=True)  # one key may hold another
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
@@ -32,9 +38,9 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message = record.getMessage()
+        message = self._redact(record.getMessage())
         fields: dict[str, Any] = getattr(record, "fields", {})
-        trace = self.formatException(record.exc_info) if record.exc_info else None
+        trace = self._redact(self.formatException(record.exc_info)) if record.exc_info else None
         if self._as_json:
             entry = {"time": time, "level": record.levelname.lower(), "message": message, **fields}
             return self._redact(json.dumps({**entry, "traceback": trace} if trace else entry))

@@ -1,9 +1,11 @@
 """Runs a command's coroutine in a process that is the worker's own."""
 
 import asyncio
+import faulthandler
 import gc
 import os
 import signal
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -13,6 +15,10 @@ T = TypeVar("T")
 
 # Rollouts make many short-lived objects and next to no cycles, so the default of 700 only costs time.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+# An orderly stop needs less than this to close environments, connections and the store.
+_CLOSING_S = 10
+_EXIT_HANDLERS_S = 2
+_STDERR_FD = 2
 
 
 def run_main(main: Coroutine[Any, Any, T]) -> T:
@@ -25,9 +31,30 @@ def run_main(main: Coroutine[Any, Any, T]) -> T:
     return loop.run_until_complete(task)
 
 
-def on_stop_signal(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, callback)
+def on_stop_signal(
+    loop: asyncio.AbstractEventLoop, callback: Callable[[], object], grace_s: float = 0
+) -> None:
+    """If the process has not closed soon after `grace_s`, it prints where each thread is stuck and exits.
+
+    This is not `loop.add_signal_handler`, which never fires while users' async code blocks the loop.
+    """
+
+    def handle(*_: object) -> None:
+        faulthandler.dump_traceback_later(grace_s + _CLOSING_S, file=_STDERR_FD, exit=True)
+        for number in numbers:  # a signal that is sent again must not put the deadline off
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+        loop.call_soon_threadsafe(callback)
+
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    for number in numbers:
+        signal.signal(number, handle)
+
+
+def exit_despite_threads() -> None:
+    """Call when all is done. Python would wait for ever for a hung thread that users' code started."""
+    timer = threading.Timer(_EXIT_HANDLERS_S, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 def tune_garbage_collector() -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from rollout_worker.app import run_worker
-from rollout_worker.commands.runtime import on_stop_signal, tune_garbage_collector
+from rollout_worker.commands.runtime import exit_despite_threads, on_stop_signal, tune_garbage_collector
 from rollout_worker.config import Config
 
 logger = logging.getLogger(__name__)
@@ -16,10 +16,11 @@ async def serve(config: Config, no_auth: bool) -> None:
     async with run_worker(config, no_auth) as worker:
         tune_garbage_collector()
         asked_to_stop = asyncio.Event()
-        on_stop_signal(loop, asked_to_stop.set)
+        on_stop_signal(loop, asked_to_stop.set, config.server.shutdown_grace_s)
         logger.info("listening on %s", worker.url)
         await asked_to_stop.wait()
         draining = asyncio.create_task(worker.coordinator.drain(config.server.shutdown_grace_s))
         on_stop_signal(loop, draining.cancel)
         await asyncio.wait([draining])
     logger.info("stopped")
+    exit_despite_threads()

@@ -21,6 +21,7 @@ from rollout_worker.backends.policy import PolicyState
 from rollout_worker.backends.pool import ServerPool
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
+from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import describe
 from rollout_worker.service.conclusion import Concluder, Figures, log_group
 from rollout_worker.service.executor import Executor, GroupRun
@@ -47,6 +48,7 @@ class Coordinator:
         self._ledger = Ledger(metrics, self._may_start.set)
         self._runs: dict[str, GroupRun] = {}
         self._run_tasks: set[asyncio.Task[None]] = set()
+        self._unsaved: dict[str, str] = {}  # finished groups that the store turned down, and why
         self._policy_lock = asyncio.Lock()
         self._is_draining = self._is_stopped = False
         store.on_commit = self._ledger.apply
@@ -108,8 +110,10 @@ class Coordinator:
         while not await self.store.run(groups.cancel, group_id):
             if run := self._runs.get(group_id):
                 run.stop("cancelled", "cancelled by request")
-            if self.store.problem or self._is_stopped:
-                raise Refusal("unavailable", self.store.problem or "the worker is stopping")
+            if group_id in self._unsaved:
+                raise Refusal("store_unavailable", self._unsaved[group_id])
+            if self._is_stopped:
+                raise Refusal("unavailable", "the worker is stopping")
             with contextlib.suppress(TimeoutError):  # it may have been claimed and not yet started
                 await asyncio.wait_for(self._ledger.finished(group_id), _UPKEEP_INTERVAL_S)
         return await self.store.run(groups.read, group_id)
@@ -164,7 +168,7 @@ class Coordinator:
             return "the worker is stopping"
         if all(server.state == "down" for server in self._servers.servers):
             return "no model server is up"
-        return self.store.problem
+        return self.store.problem or next(iter(self._unsaved.values()), None)
 
     def stats(self) -> dict[str, Any]:
         counts = self._ledger.groups
@@ -209,11 +213,11 @@ class Coordinator:
         while not self._is_draining:
             self._may_start.clear()
             slots = self._executor.free_slots
-            if slots <= 0 or not self._ledger.groups["queued"] or self._servers.is_paused:
+            if slots <= 0 or not self._ledger.groups["queued"] or self._servers.is_paused or self._unsaved:
                 await self._may_start.wait()
                 continue
             try:
-                specs = await self.store.run(groups.claim, slots)
+                specs = await self.store.run(groups.claim, slots, self._config.server.max_attempts)
             except Refusal:
                 await asyncio.sleep(_STORE_RETRY_S)
                 continue
@@ -223,6 +227,8 @@ class Coordinator:
                 task = asyncio.create_task(self._see_through(run, completing))
                 self._run_tasks.add(task)
                 task.add_done_callback(self._run_tasks.discard)
+            if not specs:  # those that are queued wait for another's last attempt
+                await self._may_start.wait()
 
     async def _see_through(self, run: GroupRun, completing: Coroutine[Any, Any, None]) -> None:
         try:
@@ -230,20 +236,23 @@ class Coordinator:
             await self._save(run, *self._concluder.conclude(run, self._ledger.groups["ready"]))
         except Exception as error:
             logger.exception("group %r failed unexpectedly", run.spec.group_id)
-            reason = f"internal error: {describe(error)}"
+            reason = Redactor(self._config.secrets)(f"internal error: {describe(error)}")
             empty = Result("failed", reason, run.route.tokens, (None, None), to_msgpack({}), to_msgpack([]))
             await self._save(run, empty, {})
         finally:
             del self._runs[run.spec.group_id]
+            self._unsaved.pop(run.spec.group_id, None)
+            self._may_start.set()
 
     async def _save(self, run: GroupRun, result: Result, figures: Figures) -> None:
-        """While the disk is full the result waits here. No new group can be claimed meanwhile."""
+        """While the disk is full the result waits here. No group starts meanwhile, or they would pile up."""
         while True:
             if run.fate and result.status == "ready":
                 result = result._replace(status=run.fate[0], reason=run.fate[1])
             try:
                 status = await self.store.run(groups.finish, run.spec.group_id, result, self._max_staleness)
-            except Refusal:
+            except Refusal as refusal:
+                self._unsaved[run.spec.group_id] = str(refusal)
                 await asyncio.sleep(_STORE_RETRY_S)
             else:
                 return log_group(run, status, result.reason, figures)
@@ -256,6 +265,7 @@ class Coordinator:
                 txn.put("last_write_at", txn.now)  # finds out whether the disk has room again
             leases.expire(txn)
             leases.prune(txn)
+            txn.shrink()
             return groups.prune(txn, keep_bytes)
 
         while True:

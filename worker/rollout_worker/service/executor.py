@@ -52,6 +52,10 @@ class GroupRun:
                 task.cancel()
 
 
+async def _raise(error: Exception) -> None:
+    raise error
+
+
 class Executor:
     def __init__(
         self, config: Config, model: Model, plugins: Plugins, servers: ServerPool, metrics: WorkerMetrics
@@ -85,7 +89,10 @@ class Executor:
         run = GroupRun(spec, Route(self._servers, spec.n))
         if missing := self._no_longer_configured(spec):
             run.stop("failed", f"{missing!r} was configured when the group was accepted, and is not now")
-        rollouts = [] if missing else self._rollouts_of(run)
+        try:
+            rollouts = [] if missing else self._rollouts_of(run)
+        except Exception as error:  # it must end this group, not the caller that starts all groups
+            return run, _raise(error)
         for rollout in rollouts:
             self._start_rollout(run, rollout)
         return run, self._complete(run, rollouts, time.perf_counter())

@@ -14,15 +14,19 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from rollout_schemas.records import Status
 from rollout_worker.errors import Refusal, SetupError
-from rollout_worker.store.migrations import migrate
+from rollout_worker.store.migrations import migrate, readable_version
 
 logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _MAX_BATCH = 64
+# New groups use free pages again, so only those beyond this many go back to the file system.
+_FREE_PAGES_KEPT = 512
+_SHRINK_AT_ONCE = 256
 _PRAGMAS = (
     "page_size = 16384",
+    "auto_vacuum = INCREMENTAL",
     "journal_mode = WAL",
     "synchronous = FULL",
     "foreign_keys = ON",
@@ -50,6 +54,7 @@ class Transaction:
         self.execute = connection.execute
         self.now = time.time()
         self.transitions: list[Transition] = []
+        self.has_shrunk = False
 
     def get(self, key: str) -> Any:
         row = self.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
@@ -60,6 +65,14 @@ class Transaction:
 
     def add(self, key: str, amount: int) -> None:
         self.execute("UPDATE state SET value = value + ? WHERE key = ?", (amount, key))
+
+    def shrink(self) -> None:
+        """Give back some of the room that a backlog once took."""
+        (free_pages,) = self.execute("PRAGMA freelist_count").fetchone()
+        for _ in range(min(free_pages - _FREE_PAGES_KEPT, _SHRINK_AT_ONCE)):
+            # A page a call, because some Pythons take only one step of a statement that has no columns.
+            self.execute("PRAGMA incremental_vacuum(1)").close()
+            self.has_shrunk = True
 
 
 class _Job(NamedTuple):
@@ -77,20 +90,21 @@ class Database:
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._is_closed = False
+        self._has_ended = asyncio.Event()
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, folder: Path) -> AsyncIterator["Database"]:
         with contextlib.ExitStack() as stack:
             database = cls(_connect(folder, stack))
-            thread = threading.Thread(target=database._work, name="store", daemon=True)
-            thread.start()
+            threading.Thread(target=database._work, name="store", daemon=True).start()
             try:
                 yield database
             finally:
                 database._is_closed = True
                 database._jobs.put(None)
-                await asyncio.to_thread(thread.join)
+                # Not a join through the loop's executor, whose threads users' code may all have hung.
+                await database._has_ended.wait()
 
     async def run(
         self, operation: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
@@ -109,6 +123,7 @@ class Database:
                 waiting.append(self._jobs.get())
             self._commit([job for job in waiting if job])
             if waiting[-1] is None:
+                self._loop.call_soon_threadsafe(self._has_ended.set)
                 return
             del waiting  # so that an idle store holds no group's blobs
 
@@ -131,6 +146,9 @@ class Database:
             if self.problem and connection.total_changes > changes:
                 logger.info("the store can be written again")
                 self.problem = None
+            if transaction.has_shrunk:
+                with contextlib.suppress(sqlite3.Error):  # the file gets shorter only at a checkpoint
+                    connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
         self._loop.call_soon_threadsafe(self._report, jobs, outcomes, transaction.transitions)
 
     def _attempt(self, job: _Job, transaction: Transaction) -> Any:
@@ -143,9 +161,12 @@ class Database:
             return refusal
 
     def _explain(self, error: Exception) -> Exception:
-        if not isinstance(error, sqlite3.OperationalError):
+        if isinstance(error, sqlite3.OperationalError):
+            problem = f"the store cannot be written ({error}); is the disk of server.data_dir full?"
+        elif type(error) is sqlite3.DatabaseError:
+            problem = f"the store is damaged ({error}); restore it, or choose another server.data_dir"
+        else:
             return error
-        problem = f"the store cannot be written ({error}); is the disk of server.data_dir full?"
         if self.problem is None:
             logger.error("%s", problem)
         self.problem = problem
@@ -171,9 +192,10 @@ def _connect(folder: Path, stack: contextlib.ExitStack) -> sqlite3.Connection:
         connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         stack.callback(connection.close)
         connection.row_factory = sqlite3.Row
+        version = readable_version(connection, path)
         for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
-        migrate(connection, path)
+        migrate(connection, version)
     except BlockingIOError:
         raise SetupError(
             f"another worker is using {folder}; stop it, or choose another server.data_dir"

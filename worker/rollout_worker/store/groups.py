@@ -79,6 +79,14 @@ def move(txn: Transaction, row: sqlite3.Row, status: Status, reason: str | None 
     txn.transitions.append(Transition(row["group_id"], old, status, row["tokens"], waited_s))
 
 
+def take_from_lease(txn: Transaction, row: sqlite3.Row) -> None:
+    """A ready group goes to someone else, so a lease that had it and expired can no longer be used."""
+    if row["lease_id"]:
+        txn.execute(
+            "UPDATE leases SET state = 'lost' WHERE lease_id = ? AND state = 'expired'", (row["lease_id"],)
+        )
+
+
 def with_status(txn: Transaction, status: Status) -> list[sqlite3.Row]:
     return txn.execute("SELECT * FROM groups WHERE status = ? ORDER BY seq", (status,)).fetchall()
 
@@ -111,18 +119,29 @@ def accept(
     return [Accepted(spec.group_id, _require(txn, spec.group_id)["status"]) for spec, _ in submissions]
 
 
-def claim(txn: Transaction, slots: int) -> list[GroupSpec]:
-    """Start the oldest queued groups, until they would fill `slots`."""
-    specs = []
+def claim(txn: Transaction, slots: int, max_attempts: int) -> list[GroupSpec]:
+    """Start the oldest queued groups, until they would fill `slots`.
+
+    Groups that crashes have brought to their last attempt run one at a time, so that one that kills the
+    worker does not take those that started beside it down too.
+    """
+    specs: list[GroupSpec] = []
+    seq, spare_attempts = 0, max(1, max_attempts - 1)
     while slots > 0:
         row = txn.execute(
-            "SELECT * FROM groups JOIN specs USING (seq) WHERE status = 'queued' ORDER BY seq LIMIT 1"
+            "SELECT * FROM groups WHERE status = 'queued' AND seq > ? ORDER BY seq LIMIT 1", (seq,)
         ).fetchone()
         if row is None:
             break
-        txn.execute("UPDATE groups SET attempts = attempts + 1 WHERE seq = ?", (row["seq"],))
+        seq = row["seq"]
+        if row["attempts"] >= spare_attempts and any(
+            txn.execute("SELECT 1 FROM groups WHERE status = 'running' AND attempts > ?", (spare_attempts,))
+        ):
+            continue
+        txn.execute("UPDATE groups SET attempts = attempts + 1 WHERE seq = ?", (seq,))
         move(txn, row, "running")
-        specs.append(from_msgpack(row["spec"], GroupSpec))
+        (blob,) = txn.execute("SELECT spec FROM specs WHERE seq = ?", (seq,)).fetchone()
+        specs.append(from_msgpack(blob, GroupSpec))
         slots -= row["n"]
     return specs
 
@@ -241,7 +260,7 @@ def _insert(txn: Transaction, submission: Submission, is_direct: bool) -> None:
 def _make_direct(txn: Transaction, row: sqlite3.Row, max_staleness: int) -> None:
     if row["status"] == "ready":
         _hand_to_caller(txn, row, max_staleness)
-        txn.execute("UPDATE leases SET state = 'lost' WHERE lease_id = ?", (row["lease_id"],))
+        take_from_lease(txn, row)
     elif row["status"] in ("queued", "running"):
         txn.execute("UPDATE groups SET is_direct = 1 WHERE seq = ?", (row["seq"],))
 

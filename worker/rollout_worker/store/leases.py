@@ -10,7 +10,7 @@ import sqlite3
 from rollout_schemas.records import Status
 from rollout_worker.errors import Refusal
 from rollout_worker.store.database import Transaction
-from rollout_worker.store.groups import StoredGroup, move, read, staleness_reason
+from rollout_worker.store.groups import StoredGroup, move, read, staleness_reason, take_from_lease
 
 # A repeated ack is answered as long as its lease is among this many of the latest.
 _LEASES_KEPT = 10_000
@@ -42,11 +42,7 @@ def take(
         (lease_id, ttl_s, txn.now + ttl_s),
     )
     for row in rows:
-        if row["lease_id"]:
-            txn.execute(
-                "UPDATE leases SET state = 'lost' WHERE lease_id = ? AND state = 'expired'",
-                (row["lease_id"],),
-            )
+        take_from_lease(txn, row)
         txn.execute("UPDATE groups SET lease_id = ? WHERE seq = ?", (lease_id, row["seq"]))
         move(txn, row, "leased")
     return lease_id, [read(txn, row["group_id"]) for row in rows]

@@ -57,12 +57,17 @@ _STEPS = (
 )
 
 
-def migrate(connection: sqlite3.Connection, path: Path) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
+def readable_version(connection: sqlite3.Connection, path: Path) -> int:
+    """Call before anything is written, so that a newer release's store is left as it is."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > len(_STEPS):
         raise SetupError(
             f"{path} has format version {version}, and this release reads up to {len(_STEPS)}; "
             "upgrade rollout-worker, or choose another server.data_dir"
         )
+    return version
+
+
+def migrate(connection: sqlite3.Connection, version: int) -> None:
     for number, step in enumerate(_STEPS[version:], version + 1):
         connection.executescript(f"BEGIN IMMEDIATE; {step} PRAGMA user_version = {number}; COMMIT;")

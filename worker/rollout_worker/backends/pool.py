@@ -174,7 +174,7 @@ class Route:
             return retries
         if not (is_faulty or error.kind == "aborted") or retries == max_retries:
             tries = f" (tried {retries + 1} times)" if retries else ""
-            raise BackendError(error.kind, f"{server.name}: {error}{tries}") from None
+            raise BackendError(error.kind, f"{server.name}: {error}{tries}", status=error.status) from None
         # One quick failure is not worth the prefix cache. Beyond that, passing probes is no reason to stay.
         is_blip = error.kind in ("connection", "server_error") and retries == 0 and max_retries > 1
         if is_faulty and other and server is self._server and not (is_blip and server.state == "up"):

@@ -14,6 +14,7 @@ from rollout_worker.commands.server_checks import Finding, ServerChecks
 from rollout_worker.config import Config
 from rollout_worker.errors import SetupError
 from rollout_worker.local_model.process import require_local_extra
+from rollout_worker.logs import Redactor
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.rollout.model import Model
 
@@ -21,14 +22,15 @@ _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
 
 
 class _Report:
-    def __init__(self) -> None:
+    def __init__(self, redact: Redactor) -> None:
         self.failures = 0
+        self._redact = redact
         self._console = Console(soft_wrap=True, highlight=False)
 
     def add(self, finding: Finding) -> None:
         self.failures += finding.verdict == "FAIL"
         verdict = Text(f"{finding.verdict:<5}", _STYLES[finding.verdict])
-        self._console.print(verdict + Text(f"{finding.subject}: {finding.text}"))
+        self._console.print(verdict + Text(self._redact(f"{finding.subject}: {finding.text}")))
 
     @contextlib.contextmanager
     def failing_as(self, subject: str) -> Iterator[None]:
@@ -40,7 +42,7 @@ class _Report:
 
 async def examine(config: Config) -> bool:
     """Return whether nothing failed. One failure does not keep the other checks from running."""
-    report = _Report()
+    report = _Report(Redactor(config.secrets))
     plugins = model = None
     with report.failing_as("tools and rewards"):
         plugins = Plugins(config)
@@ -56,13 +58,14 @@ async def examine(config: Config) -> bool:
             model = Model(config, [])  # enough to check the servers with
     for finding in _machine_findings(config):
         report.add(finding)
+    has_tools = plugins is not None and "tool" in reply_roles(plugins)
     with report.failing_as("model server"):
         if not config.backends:
             require_local_extra()
         async with backends_of(config) as backends:
             for backend in backends:
                 async with ServerPool.open(config, [backend], WorkerMetrics()) as pool:
-                    async for finding in ServerChecks(pool, model, plugins).findings():
+                    async for finding in ServerChecks(pool, model, has_tools).findings():
                         report.add(finding)
     print(f"{report.failures} failed" if report.failures else "Nothing failed")
     return not report.failures
@@ -81,9 +84,8 @@ def _template_findings(config: Config, model: Model, plugins: Plugins | None) ->
                 "warn", subject, text + "costs more; set model.chat_template to one that only appends"
             )
         else:
-            unless = (
-                "; a new sample starts where the template drops reasoning" if bridge.drops_reasoning else ""
-            )
+            drops_reasoning = bridge.drops_reasoning and "think" in model.chat.template.source
+            unless = "; a new sample starts where the template drops reasoning" if drops_reasoning else ""
             yield Finding("ok", subject, f"they extend the sampled ids after {bridge.closer}{unless}")
 
 

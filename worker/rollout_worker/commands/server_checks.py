@@ -1,7 +1,8 @@
 """`doctor`'s checks of one model server. They use the calls that rollouts use."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -14,7 +15,6 @@ from rollout_worker.backends.pool import Route, ServerPool
 from rollout_worker.chat.bridge import PROBE_TOOL
 from rollout_worker.chat.format import ChatFormat
 from rollout_worker.chat.template import ToolSchema
-from rollout_worker.plugins.registry import Plugins
 from rollout_worker.rollout.model import Model
 
 _CALL_TIMEOUT_S = 60
@@ -30,8 +30,8 @@ class Finding(NamedTuple):
 
 
 class ServerChecks:
-    def __init__(self, pool: ServerPool, model: Model | None, plugins: Plugins | None) -> None:
-        self._pool, self._model, self._plugins = pool, model, plugins
+    def __init__(self, pool: ServerPool, model: Model | None, has_tools: bool) -> None:
+        self._pool, self._model, self._has_tools = pool, model, has_tools
         self._server, self._config = pool.servers[0], pool.config
 
     async def findings(self) -> AsyncIterator[Finding]:
@@ -49,6 +49,10 @@ class ServerChecks:
                 "FAIL", f"it serves {', '.join(server.models[:8])}; set model.name to one of them"
             )
             return
+        with contextlib.suppress(BackendError):
+            if await server.is_paused():
+                yield self._finding("FAIL", "it is paused; POST /resume to it")
+                return
         if self._model is None:
             return
         chat = self._model.chat
@@ -60,15 +64,21 @@ class ServerChecks:
                 "ok", "ids and logprobs arrive" if chat else "it answers; for evaluation only"
             )
         except BackendError as error:
-            yield self._finding("FAIL", f"{str(error).removeprefix(f'{server.name}: ')}. {_advice(error)}")
+            yield self._finding("FAIL", f"{self._words_of(error)}. {_advice(error)}")
             return
+        if chat:
+            yield await self._if_possible("its logprob mode", self._logprob_mode())
+        if chat and self._config.server_renders and self._has_tools:
+            yield await self._if_possible("its chat template", self._server_shows_tools(chat))
+
+    async def _if_possible(self, subject: str, check: Awaitable[Finding]) -> Finding:
         try:
-            if chat:
-                yield await self._logprob_mode()
-            if chat and self._config.server_renders and self._plugins and self._plugins.tools:
-                yield await self._server_shows_tools(chat)
+            return await check
         except BackendError as error:
-            yield self._finding("warn", f"a further check could not be made: {error}")
+            return self._finding("warn", f"{subject} could not be checked: {self._words_of(error)}")
+
+    def _words_of(self, error: BackendError) -> str:
+        return str(error).removeprefix(f"{self._server.name}: ").rstrip(".")
 
     def _finding(self, verdict: Literal["ok", "warn", "FAIL"], text: str) -> Finding:
         return Finding(verdict, self._server.name, text)
@@ -113,8 +123,11 @@ class ServerChecks:
         )
 
     async def _logprob_mode(self) -> Finding:
-        """With top_k = 1 the token is fixed, so only the way its logprob is computed can differ."""
-        fixed = {"top_k": 1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "extra": {}, "stop": []}
+        """A tiny top_p fixes the token, so only the way its logprob is computed can differ.
+
+        With top_k = 1 SGLang would go greedy and skip the temperature, and NeMo Gym would refuse the call.
+        """
+        fixed = {"top_k": 0, "top_p": 1e-6, "min_p": 0.0, "repetition_penalty": 1.0, "extra": {}, "stop": []}
         plain = (await self._one_turn({**fixed, "temperature": 1.0})).generation_logprobs
         hot = (await self._one_turn({**fixed, "temperature": 2.0})).generation_logprobs
         size = min(len(plain), len(hot))
@@ -142,6 +155,10 @@ class ServerChecks:
 def _advice(error: BackendError) -> str:
     if error.kind == "protocol":
         return "Check the backend's kind, or use a server that returns token ids and logprobs"
-    if error.kind == "rejected":
-        return "Check the backend's kind and api_key, model.name and [sampling]"
+    if error.status in (401, 403):
+        return "Set the backend's api_key to the server's key"
+    if error.kind == "context_limit":
+        return "Raise model.max_context, or the server's context length"
+    if error.kind in ("rejected", "wrong_dialect"):
+        return "Check the backend's kind, model.name, model.tokenizer and [sampling]"
     return "Look at the server's log; if it is paused, resume it"

@@ -3,10 +3,10 @@
 import functools
 import json
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 
+FILE = Path(__file__).with_name("tokenizer.json")  # byte-level BPE: 800 tokens, then the TAGS
 TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 # Added but not special, as in Qwen.
@@ -17,16 +17,8 @@ EOS = SPECIAL.index("<|im_end|>")
 @functools.cache
 def reference():
     """The plain tokenizer, which turns any control string into its token."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    trainer = trainers.BpeTrainer(
-        vocab_size=800, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator([topics["assignment"], topics["types"], "hello " * 500], trainer)
-    tokenizer.add_tokens(TAGS)
-    return tokenizer
+    tokenizer = Tokenizer.from_file(str(FILE))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x or 0.2x
 
 
 def encode(text):
@@ -39,7 +31,7 @@ def decode(ids):
 
 def save(folder, template=None):
     folder.mkdir(parents=True, exist_ok=True)
-    reference().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_bytes(FILE.read_bytes())
     config = {"eos_token": "<|im_end|>", "chat_template": template or TEMPLATE.read_text()}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder

@@ -59,15 +59,20 @@ class FamilyParser:
                 f"model.tool_format = {family!r} does not fit {tokenizer.name}: {error}"
             ) from None
         self._tokenizer = tokenizer
+        # Llama 3.1 often opens a JSON call with this, and `renderers` then takes the call for prose.
+        self._call_opener = tokenizer.control_ids.get("<|python_tag|>")
         self.stop_ids = frozenset(self._renderer.get_stop_token_ids())
 
     def parse(self, ids: Int32Array, prompt_tail: Int32Array, tools: list[ToolSchema]) -> Reply:
+        if tools and len(ids) and ids[0] == self._call_opener:
+            ids = ids[1:]
         parsed = self._renderer.parse_response(
             ids.tolist(), tools=tools or None, prompt_ids=prompt_tail.tolist()
         )
-        if parsed.tool_calls and not tools:
+        calls = [_convert(call) for call in parsed.tool_calls]
+        if calls and not tools:
             return Reply(self._tokenizer.decode(ids), None, [])
-        return Reply(parsed.content, parsed.reasoning_content, [_convert(call) for call in parsed.tool_calls])
+        return Reply(parsed.content.lstrip("\n"), parsed.reasoning_content, calls)
 
 
 def _convert(call: Any) -> ToolCall:

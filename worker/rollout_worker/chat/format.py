@@ -1,5 +1,6 @@
 """One model's chat format: first prompts, the ids between turns, and the reading of replies."""
 
+import logging
 from collections.abc import Collection
 
 from rollout_schemas.records import Int32Array, Message
@@ -22,6 +23,8 @@ from rollout_worker.chat.tokenizer import ChatTokenizer
 from rollout_worker.config import ModelConfig
 from rollout_worker.errors import SetupError
 from rollout_worker.text_files import open_text
+
+logger = logging.getLogger(__name__)
 
 # Enough of a prompt's end for a parser to see whether it opened a reasoning block.
 PROMPT_TAIL_TOKENS = 32
@@ -67,25 +70,25 @@ class ChatFormat:
         prompt: list[Message],
         replies: list[Message],
         tools: list[ToolSchema],
-        last_id: int | None,
+        last_id: int,
         has_reasoning: bool,
     ) -> Int32Array | None:
         """The ids that follow a turn that ended in `last_id`, or None if history must be rendered again."""
         bridge = self.bridges[replies[0]["role"]]
         if bridge.rewrites_history or (bridge.drops_reasoning and has_reasoning):
             return None
-        is_closed = last_id in self.stop_ids
-        if (
-            is_closed
-            and bridge.closer_is_role_marker
-            and last_id != self.tokenizer.control_ids[bridge.closer]
-        ):
-            return None
         shield = self.tokenizer.shield
         system = prompt[:1] if prompt[0]["role"] == "system" else []  # it can switch reasoning off
         text = bridge.suffix(shield(system), shield(replies), shield(tools) if bridge.reads_tools else [])
         ids = self.tokenizer.encode(text)  # with the closer, which decides how the text after it is split
-        return ids[1:] if is_closed else ids
+        if last_id not in self.stop_ids:
+            return ids
+        return ids[1:] if last_id == ids[0] or self._can_stand_in(last_id, bridge, ids) else None
+
+    def _can_stand_in(self, stop_id: int, bridge: Bridge, suffix: Int32Array) -> bool:
+        """Llama's `<|eom_id|>` can close a turn in place of `<|eot_id|>`. A token with another job cannot."""
+        closers = {self.tokenizer.control_ids[other.closer] for other in self.bridges.values()}
+        return not bridge.closer_is_role_marker and stop_id not in closers and stop_id not in suffix
 
     def _learn(self, role: ReplyRole, required: bool) -> None:
         try:
@@ -105,6 +108,11 @@ class ChatFormat:
         """The parser must read a call as the template writes it: that is how the model learned to."""
         bridge = self.bridges["tool"]
         if not bridge.renders_calls:
+            if tool_format == "hermes" and "<tool_call>" not in self.template.source:
+                logger.warning(
+                    "%s does not show how a tool call is written; only calls in Hermes format will be run",
+                    self.template.name,
+                )
             return
         reply = probe_reply("tool")
         opening = self.template.render([QUESTION], [PROBE_TOOL])

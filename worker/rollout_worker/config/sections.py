@@ -1,5 +1,6 @@
 """Every config key, with its default and its bounds. docs/configuration.md explains them."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -53,6 +54,13 @@ PluginName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _takes_no_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        return value
 
 
 class ServerConfig(Section):
@@ -160,6 +168,22 @@ class Config(Section):
     scoring: ScoringConfig = ScoringConfig()
     delivery: DeliveryConfig = DeliveryConfig()
     _folder: Path
+
+    @field_validator("backends", mode="before")
+    @classmethod
+    def _is_array_of_tables(cls, backends: Any) -> Any:
+        if isinstance(backends, dict):
+            raise ValueError("write each as [[backends]], with two brackets")
+        return backends
+
+    @field_validator("sampling")
+    @classmethod
+    def _can_be_sent(cls, sampling: Sampling) -> Sampling:
+        try:
+            json.dumps(sampling.extra, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("sampling.extra: a date, NaN or infinity cannot be sent as JSON") from None
+        return sampling
 
     @model_validator(mode="after")
     def _fits_together(self, info: ValidationInfo) -> Self:

@@ -64,8 +64,11 @@ def _finish(result: Any) -> Any:
     return asyncio.run(result)
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _memory_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    except OSError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS has only the peak
 
 
 def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -84,7 +87,7 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
             error = describe(raised)
         with contextlib.suppress(Exception):
             sys.stdout.flush()  # this process ends by SIGKILL, which would lose the user's prints
-        replies.write(frame((result, error, _peak_bytes())))
+        replies.write(frame((result, error, _memory_bytes())))
         replies.flush()
 
 

@@ -27,8 +27,8 @@ class _Host:
 
     def __init__(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._child, self._reader, self._writer = child, reader, writer
-        self._first_peak_bytes: int | None = None
-        self._peak_bytes = 0
+        self._first_memory_bytes: int | None = None
+        self._memory_bytes = 0
 
     @classmethod
     async def start(cls, folder: Path, sources: Mapping[str, Source]) -> "_Host":
@@ -43,12 +43,12 @@ class _Host:
         except BaseException:
             host.kill()
             raise
-        host._first_peak_bytes = None
+        host._first_memory_bytes = None
         return host
 
     @property
     def is_usable(self) -> bool:
-        growth_bytes = self._peak_bytes - (self._first_peak_bytes or self._peak_bytes)
+        growth_bytes = self._memory_bytes - (self._first_memory_bytes or self._memory_bytes)
         return not (self._writer.is_closing() or self._reader.at_eof() or growth_bytes > _MAX_GROWTH_BYTES)
 
     async def ask(self, request: object, timeout_s: float) -> Any:
@@ -56,7 +56,7 @@ class _Host:
             async with asyncio.timeout(timeout_s):
                 self._writer.write(frame(request))
                 (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-                result, error, self._peak_bytes = pickle.loads(await self._reader.readexactly(size))
+                result, error, self._memory_bytes = pickle.loads(await self._reader.readexactly(size))
         except BaseException as cause:
             self.kill()
             if isinstance(cause, TimeoutError):
@@ -66,7 +66,7 @@ class _Host:
                     f"its process ended ({await asyncio.to_thread(self._child.wait)})"
                 ) from None
             raise
-        self._first_peak_bytes = self._first_peak_bytes or self._peak_bytes
+        self._first_memory_bytes = self._first_memory_bytes or self._memory_bytes
         if error is not None:
             raise PluginFailure(error)
         return result

@@ -1,0 +1,67 @@
+PYTHON ?= python3
+# Further arguments for installing torch, such as the index of its CPU build.
+TORCH_ARGS ?=
+TORCH := torch==2.13.0
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+READY := .venv/ready
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: run serve test test-peers test-base lint format schemas lock soak bench
+
+run: $(READY)  ## Roll out the quickstart on the local model, through the HTTP service
+	$(BIN)/python examples/quickstart/demo.py
+
+serve: $(READY)  ## Serve the quickstart on port 8100
+	$(BIN)/rollout-worker serve --config examples/quickstart/worker.toml
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2
+
+test-peers: $(READY) .peers/vllm/ready  ## Test against the real vLLM, and installs from a wheel and from git
+	$(BIN)/pytest -m peers tests/peers
+
+test-base: $(READY)  ## Test the base install, which has no torch and takes tokenizers 1.x
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/base
+	$(INSTALL) --python .peers/base --reinstall-package rollout-worker . 'tokenizers==1.*' \
+		hypothesis psutil pytest pytest-asyncio pytest-timeout
+	! $(BIN)/uv pip list --quiet --python .peers/base | grep -E '^(torch|transformers|ray) '
+	.peers/base/bin/pytest tests/chat/test_tokenizer.py tests/chat/test_format.py tests/rollout
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+schemas: $(READY)  ## Write schemas/*.json again
+	$(BIN)/python -m rollout_worker.api.openapi schemas
+
+# torch is left out of the lock, because its dependencies differ between its CPU and CUDA builds.
+lock: $(READY)
+	echo torch | $(BIN)/uv pip compile pyproject.toml --quiet --all-extras --group dev --universal \
+		--python-version 3.11 --excludes /dev/stdin --no-header --no-annotate --output-file requirements-dev.txt
+
+soak: $(READY)  ## 5,000 groups and 50 kills
+	$(BIN)/python -m benchmarks.soak
+
+bench: $(READY)  ## Compare CPU a turn with TRL's worker; see docs/performance.md
+	$(BIN)/python -m benchmarks.run $(BENCH_ARGS)
+
+# pip installs torch, because uv does not follow pip's settings to a CPU build.
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --quiet $(TORCH) $(TORCH_ARGS)
+	$(BIN)/pip install --quiet --quiet uv
+	$(INSTALL) --python $(BIN)/python --no-deps --requirement requirements-dev.txt --editable .
+	touch $@
+
+.peers/vllm/ready: tests/peers/vllm/install.sh
+	PYTHON=$(PYTHON) tests/peers/vllm/install.sh .peers/vllm
+	touch $@

@@ -1,5 +1,6 @@
 """Each event of a worker is recorded here, once. `/metrics` and `/v1/stats` are views of it."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from statistics import fmean
@@ -70,6 +71,8 @@ class WorkerMetrics:
         self.backend_up = gauge("backend_up", "0 while a model server is taken out.", "backend")
         self.loop_lag_s = gauge("event_loop_lag_seconds", "The event loop's worst recent delay.")
 
+        # Looking a series up by its labels costs more than adding to it.
+        self._series = functools.cache(lambda family, *labels: family.labels(*labels))
         self._token_rate = RollingRate(RATE_WINDOW_S)
         gauge(
             "generation_tokens_per_second", f"Generated tokens a second over the last {RATE_WINDOW_S} s."
@@ -90,23 +93,23 @@ class WorkerMetrics:
             self._reward_errors.labels(reward)
 
     def model_call(self, backend: str, outcome: str, duration_s: float, tokens: int) -> None:
-        self._requests.labels(backend, outcome).inc()
+        self._series(self._requests, backend, outcome).inc()
         if tokens:
-            self._generated.labels(backend).inc(tokens)
+            self._series(self._generated, backend).inc(tokens)
             self._token_rate.add(tokens)
         if outcome in ("ok", "aborted"):
-            self._generation_s.labels(backend).observe(duration_s)
+            self._series(self._generation_s, backend).observe(duration_s)
 
     def tokens_recovered(self, tokens: int) -> None:
         if tokens:
             self._generated.labels(RECOVERED).inc(tokens)
 
     def tool_call(self, tool: str, outcome: str, duration_s: float) -> None:
-        self._tool_calls.labels(tool, outcome).inc()
-        self._tool_s.labels(tool).observe(duration_s)
+        self._series(self._tool_calls, tool, outcome).inc()
+        self._series(self._tool_s, tool).observe(duration_s)
 
     def completion_ended(self, completion: RolloutCompletion) -> None:
-        self._completions.labels(completion.stop_reason).inc()
+        self._series(self._completions, completion.stop_reason).inc()
         self._duration_s.observe(completion.total_duration_s)
         if rewrites := sum(turn.prompt_ids is not None for turn in completion.turns[1:]):
             self._rewrites.inc(rewrites)

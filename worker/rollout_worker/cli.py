@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +18,7 @@ from rollout_worker.logs import Redactor, configure_logs
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _DEFAULT_CONFIG = Path("worker.toml")
+_EXIT_HANDLERS_S = 2
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", "-c", help="The TOML file. Default: worker.toml, if it is there.")
 ]
@@ -120,4 +122,15 @@ def doctor(config: ConfigOption = None) -> None:
 
 
 def main() -> None:
-    app(prog_name="rollout-worker")
+    try:
+        app(prog_name="rollout-worker")
+    except SystemExit as exiting:
+        _exit_despite_threads(exiting.code if isinstance(exiting.code, int) else 1)
+        raise
+
+
+def _exit_despite_threads(code: int) -> None:
+    """Python would wait for ever for a hung thread that users' code started."""
+    timer = threading.Timer(_EXIT_HANDLERS_S, os._exit, [code])
+    timer.daemon = True
+    timer.start()

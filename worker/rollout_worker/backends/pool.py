@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import aiohttp
+import msgspec
 
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
@@ -147,7 +147,7 @@ class Route:
                 server = await self._find_server()
             target = pool.target(server)
             if server is refused_vllm_fields:
-                target = dataclasses.replace(target, takes_vllm_fields=False)
+                target = msgspec.structs.replace(target, takes_vllm_fields=False)
             exchange = prepare(target)
             try:
                 generation = await self._attempt(server, exchange)

@@ -1,16 +1,20 @@
 """Renders a Jinja chat template as transformers does, in a sandbox."""
 
 import json
+from collections.abc import MutableMapping
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, nodes, parser, runtime, sandbox
 
 from rollout_schemas.records import Message
 from rollout_worker.errors import SetupError
 
 ToolSchema = dict[str, Any]
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class TemplateFailure(Exception):
@@ -36,11 +40,26 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """The same sandbox, with short cuts for what templates mostly do: `message.role` and `loop.last`."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if kind is runtime.LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        return {**self.globals, **(d or {})}  # Jinja's ChainMap is slow to copy, and each render copies it
+
+
 class ChatTemplate:
     def __init__(self, source: str, name: str, variables: dict[str, Any]) -> None:
         self.source = source
         self.name = name
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json

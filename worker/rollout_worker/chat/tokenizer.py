@@ -27,8 +27,6 @@ from rollout_worker.errors import SetupError
 _BRACKETS = "<["
 _FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": False}
 _SPELLED_BY_TEXT = -1
-# From here on, encoding takes long enough to be worth releasing the GIL for.
-LONG_TEXT_CHARS = 100_000
 
 
 class ChatTokenizer:
@@ -104,25 +102,25 @@ class ChatTokenizer:
         for char, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, char)
         raw_ids = self._encode_plain(text)
-        ids: Int32Array = self._true_ids.take(np.fromiter(raw_ids, np.intp, len(raw_ids)))
-        return self._spell_out(raw_ids) if len(ids) and ids.min() == _SPELLED_BY_TEXT else ids
+        ids: Int32Array = self._true_ids.take(raw_ids)
+        return (
+            self._spell_out(raw_ids.tolist()) if len(ids) and ids[ids.argmin()] == _SPELLED_BY_TEXT else ids
+        )
 
     def decode(self, ids: Int32Array) -> str:
         """Control tokens are kept. Ids from an embedding's padding have no text."""
-        if len(ids) and ids.max() >= self.size:
+        if len(ids) and ids[ids.argmax()] >= self.size:
             ids = ids[ids < self.size]
         text: str = self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
         return text
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str) -> np.ndarray[Any, Any]:
         if self._is_v1:
             encoding = self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True)
-        elif len(text) > LONG_TEXT_CHARS:
-            encoding = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0]
-        else:
-            encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        ids: list[int] = encoding.ids
-        return ids
+            return np.from_dlpack(encoding.ids_dlpack)
+        # Unlike `encode`, this works out no offsets, and releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return np.array(encoding.ids, np.intp)
 
     def _spell_out(self, raw_ids: list[int]) -> Int32Array:
         """Some vocabularies reach a control token by ordinary merges. Write it a character at a time."""
@@ -133,7 +131,7 @@ class ChatTokenizer:
                 continue
             for char in self._tokenizer.id_to_token(raw_id):
                 own_id = self.token_id(char)
-                spelling = self._encode_plain(char) if own_id is None else [own_id]
+                spelling = self._encode_plain(char).tolist() if own_id is None else [own_id]
                 ids.extend(i for i in spelling if self._true_ids[i] != _SPELLED_BY_TEXT)
         return np.array(ids, np.int32)
 

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import os
 import signal
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -17,7 +16,6 @@ T = TypeVar("T")
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 # An orderly stop needs less than this to close environments, connections and the store.
 _CLOSING_S = 10
-_EXIT_HANDLERS_S = 2
 _STDERR_FD = 2
 
 
@@ -48,13 +46,6 @@ def on_stop_signal(
     numbers = (signal.SIGINT, signal.SIGTERM)
     for number in numbers:
         signal.signal(number, handle)
-
-
-def exit_despite_threads() -> None:
-    """Call when all is done. Python would wait for ever for a hung thread that users' code started."""
-    timer = threading.Timer(_EXIT_HANDLERS_S, os._exit, [0])
-    timer.daemon = True
-    timer.start()
 
 
 def tune_garbage_collector() -> None:

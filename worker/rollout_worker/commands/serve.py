@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from rollout_worker.app import run_worker
-from rollout_worker.commands.runtime import exit_despite_threads, on_stop_signal, tune_garbage_collector
+from rollout_worker.commands.runtime import on_stop_signal, tune_garbage_collector
 from rollout_worker.config import Config
 
 logger = logging.getLogger(__name__)
@@ -23,4 +23,3 @@ async def serve(config: Config, no_auth: bool) -> None:
         on_stop_signal(loop, draining.cancel)
         await asyncio.wait([draining])
     logger.info("stopped")
-    exit_despite_threads()

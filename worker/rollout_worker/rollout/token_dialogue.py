@@ -6,20 +6,21 @@ The prompt only grows: sampled ids are appended as they came, and only the repli
 import asyncio
 import time
 
-import msgspec
 import numpy as np
+import orjson
 
 from rollout_schemas.records import Int32Array, Message, PolicySpan
 from rollout_worker.backends import sglang, vllm
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target, TokenRequest
 from rollout_worker.backends.policy import add_span
 from rollout_worker.chat.format import PROMPT_TAIL_TOKENS, ChatFormat
-from rollout_worker.chat.tokenizer import LONG_TEXT_CHARS
 from rollout_worker.rollout.dialogue import Dialogue, GroupContext, Turn
 
 _PROTOCOLS = {"vllm": vllm.exchange, "sglang": sglang.exchange}
 # Keeps a server that aborts everything at once from being asked in a tight loop.
 _EMPTY_ABORT_PAUSE_S = 0.05
+# A longer prompt is encoded on a thread, so that it does not hold the event loop up.
+_LONG_TEXT_CHARS = 100_000
 
 
 class FirstPrompts:
@@ -33,7 +34,7 @@ class FirstPrompts:
     async def ids_of(self, prompt: list[Message]) -> Int32Array:
         async with self._lock:
             if self._last is None or self._last[0] != prompt:
-                if sum(len(message["content"]) for message in prompt) > LONG_TEXT_CHARS:
+                if sum(len(message["content"]) for message in prompt) > _LONG_TEXT_CHARS:
                     ids = await asyncio.to_thread(self._chat.render, prompt, self._group.tools)
                 else:
                     ids = self._chat.render(prompt, self._group.tools)
@@ -93,7 +94,7 @@ class TokenDialogue(Dialogue):
             self._prompt_tail = suffix[-PROMPT_TAIL_TOKENS:]
 
     def _start_sample(self, ids: Int32Array) -> None:
-        self._prompt_json, self._prompt_size, self._unsent = bytearray(), 0, [ids]
+        self._prompt_json, self._prompt_size, self._unsent = bytearray(b"["), 0, [ids]
         self._prompt_tail = ids[-PROMPT_TAIL_TOKENS:]
         self._sample_start = ids
         self._has_reasoning = False
@@ -127,13 +128,11 @@ class TokenDialogue(Dialogue):
         if max_tokens <= 0:
             raise BackendError("context_limit", f"the prompt has {size} tokens; the context holds {context}")
         self._asked_size = size + max_tokens
-        if size > self._prompt_size:
-            new_json = msgspec.json.encode(np.concatenate(self._unsent).tolist())
-            if self._prompt_json:
-                self._prompt_json[-1:] = b"," + new_json[1:]
-            else:
-                self._prompt_json += new_json
-            self._prompt_size, self._unsent = size, []
+        for ids in filter(len, self._unsent):
+            self._prompt_json[-1] = ord("," if self._prompt_size else "[")
+            self._prompt_json += orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY)[1:]
+            self._prompt_size += len(ids)
+        self._unsent.clear()
         request = TokenRequest(self._prompt_json, size, max_tokens, next(self._seeds), self._group.settings)
         return _PROTOCOLS[target.kind](request, target)
 

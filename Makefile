@@ -50,7 +50,7 @@ lock: $(READY)
 soak: $(READY)  ## 5,000 groups and 50 kills
 	$(BIN)/python -m benchmarks.soak
 
-bench: $(READY)  ## Compare CPU a turn with TRL's worker; see docs/performance.md
+bench: .peers/bench/ready  ## Compare CPU a turn with TRL's worker; see docs/performance.md
 	$(BIN)/python -m benchmarks.run $(BENCH_ARGS)
 
 # pip installs torch, because uv does not follow pip's settings to a CPU build.
@@ -60,6 +60,17 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --quiet $(TORCH) $(TORCH_ARGS)
 	$(BIN)/pip install --quiet --quiet uv
 	$(INSTALL) --python $(BIN)/python --no-deps --requirement requirements-dev.txt --editable .
+	touch $@
+
+.peers/bench/ready: $(READY)
+	$(PYTHON) -m venv $(@D)/trl
+	$(@D)/trl/bin/pip install --quiet --quiet $(TORCH) $(TORCH_ARGS)
+	$(INSTALL) --python $(@D)/trl trl==1.16.0 'tokenizers==0.23.*' aiohttp jmespath orjson uvloop
+	for major in 0 1; do \
+		$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)/v$$major && \
+		$(INSTALL) --python $(@D)/v$$major --editable . "tokenizers==$$major.*" orjson psutil || exit; \
+	done
+	$(@D)/trl/bin/python -m benchmarks.make_fixtures $(@D)
 	touch $@
 
 .peers/vllm/ready: tests/peers/vllm/install.sh

@@ -1,0 +1,141 @@
+"""Runs every benchmark in one go, prints the table of docs/performance.md, and draws its chart."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks.chart import bar_chart
+from benchmarks.workloads import WORKLOADS
+
+WORK = Path(".peers/bench")
+PYTHONS = {"trl": WORK / "trl/bin/python", "v1": WORK / "v1/bin/python", "v0": WORK / "v0/bin/python"}
+TRL, OLD, OURS, FLOOR = "TRL 1.16", "Ours, tokenizers 0.2x", "Ours, tokenizers 1.x", "Floor, tokenizers 1.x"
+DRIVERS = {TRL: ("trl", "peer_trl"), OLD: ("v0", "ours"), OURS: ("v1", "ours"), FLOOR: ("v1", "floor")}
+TURNS = {name: f"{load.turns} turn{'s' * (load.turns > 1)}" for name, load in WORKLOADS.items()}
+
+
+def drive(environment: str, module: str, *arguments: str) -> dict:
+    command = [PYTHONS[environment], "-m", f"benchmarks.{module}", WORK, *arguments]
+    line = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
+    print(environment, module, *arguments, line, file=sys.stderr, flush=True)
+    return json.loads(line)
+
+
+def check_same_tokens() -> None:
+    for workload in WORKLOADS:
+        arguments = workload, "--repeatable", "--rollouts", "8" if workload == "W3" else "32"
+        if len({drive(*DRIVERS[name], *arguments)["fingerprint"] for name in (TRL, OLD, OURS)}) > 1:
+            sys.exit(f"{workload}: the workers' samples differ")
+
+
+def compare(runs: int) -> tuple[dict[str, dict[str, float]], list[str], float]:
+    """Return the median CPU-ms a turn by driver and workload, that as a table, and our idle memory."""
+    results = defaultdict(list)
+    for _ in range(runs):
+        for workload in WORKLOADS:
+            for name, driver in DRIVERS.items():
+                results[name, workload].append(drive(*driver, workload))
+    cpu_ms, lines = defaultdict(dict), [row("CPU-ms a turn", *TURNS.values()), row(*["---"] * 4)]
+    for name in DRIVERS:
+        cells = []
+        for workload in WORKLOADS:
+            values = [result["cpu_ms_per_turn"] for result in results[name, workload]]
+            cpu_ms[name][workload] = median(values)
+            cells.append(f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+        lines.append(row(name, *cells))
+    return cpu_ms, lines, max(result.get("idle_mb", 0) for each in results.values() for result in each)
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def target(measure: str, value: float, *, least: float | None = None, most: float | None = None) -> str:
+    is_met = value >= least if most is None else value <= most
+    bound = f"at least {least}" if most is None else f"at most {most}"
+    return row(measure, f"{value:.3g}", bound + ("" if is_met else ": **missed**"))
+
+
+def cost_rows(cpu_ms: dict[str, dict[str, float]]) -> list[str]:
+    trl, ours, floor = cpu_ms[TRL], cpu_ms[OURS], cpu_ms[FLOOR]
+    wanted = zip(WORKLOADS, (5, 12, 30), strict=True)
+    old = ", ".join(f"{trl[name] / cpu_ms[OLD][name]:.3g}" for name in WORKLOADS)
+    return [
+        *(
+            target(f"TRL's CPU a turn ÷ ours, {TURNS[name]}", trl[name] / ours[name], least=n)
+            for name, n in wanted
+        ),
+        row("The same three with tokenizers 0.2x", old, ""),
+        *(
+            target(f"Ours ÷ the floor's, {TURNS[name]}", ours[name] / floor[name], most=3)
+            for name in ("W2", "W3")
+        ),
+        target("Ours at 32 turns ÷ at 8 turns", ours["W3"] / ours["W2"], most=1.5),
+    ]
+
+
+def scale_rows(ms_at_64: float) -> list[str]:
+    crowd = drive("v1", "crowd", "W2", "--inflight=8192", "--latency=pareto", "--median-s=15")
+    store = drive("v1", "store_size", "W1")
+    finishing = (
+        f"{crowd['groups_finished']} in {crowd['wall_s']:.0f} s, at most {crowd['longest_gap_s']:.1f} s apart"
+    )
+    return [
+        target("8,192 in flight: CPU a turn ÷ that at 64", crowd["cpu_ms_per_turn"] / ms_at_64, most=1.6),
+        target("Slots busy at the server, %", 100 * crowd["busy_share"], least=95),
+        row("Groups delivered", finishing, ""),
+        target("Memory for each rollout in flight, kB", crowd["kb_per_rollout"], most=200),
+        target("99th percentile of `/metrics`, ms", crowd["metrics_p99_ms"], most=250),
+        target(
+            "Lease and ack with 50,000 stored ÷ with 500",
+            store["ms_with_50000"] / store["ms_with_500"],
+            most=1.5,
+        ),
+        row("Lease and ack with 50,000 stored, ms", f"{store['ms_with_50000']:.3g}", ""),
+    ]
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )
+    return f"{os.cpu_count()} cores of {model}, Python {platform.python_version()}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out the 8,192 rollouts and the large store"
+    )
+    parser.add_argument("--chart", type=Path, default=WORK / "cpu-per-turn.svg")
+    args = parser.parse_args()
+
+    check_same_tokens()
+    cpu_ms, cpu_table, idle_mb = compare(args.runs)
+    targets = [row("Measure", "Result", "Target"), row(*["---"] * 3), *cost_rows(cpu_ms)]
+    targets.append(target("Idle memory of the main process, MB", idle_mb, most=150))
+    targets += [] if args.quick else scale_rows(cpu_ms[OURS]["W2"])
+    panels = {TURNS[workload]: {name: cpu_ms[name][workload] for name in DRIVERS} for workload in WORKLOADS}
+    args.chart.write_text(bar_chart("CPU-ms a turn on a simulated server (less is better)", panels))
+    print(
+        hardware(),
+        "",
+        *cpu_table,
+        "",
+        *targets,
+        "",
+        f"Both workers' samples are equal. Chart: {args.chart}",
+        sep="\n",
+    )
+
+
+if __name__ == "__main__":
+    main()

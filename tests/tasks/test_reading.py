@@ -4,7 +4,7 @@ import re
 import pytest
 
 from rollout_worker.errors import SetupError
-from rollout_worker.tasks.reading import read_tasks
+from rollout_worker.tasks import TaskFile
 
 TEXT = '{"prompt": "é\u2028", "answer": 1, "data": {"level": 2}}\n{"prompt": "b", "task_id": 4, "n": null}\n'
 
@@ -13,7 +13,8 @@ TEXT = '{"prompt": "é\u2028", "answer": 1, "data": {"level": 2}}\n{"prompt": "b
 def read(tmp_path):
     def read(content):
         (tmp_path / "t.jsonl").write_bytes(content)
-        return [(request.prompt, request.data) for _, request in read_tasks(tmp_path / "t.jsonl")]
+        with TaskFile(tmp_path / "t.jsonl") as tasks:
+            return [(request.prompt, request.data) for _, request in tasks]
 
     return read
 

@@ -16,24 +16,30 @@ from rollout_worker.commands.summary import RunSummary
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.store.groups import Submission
-from rollout_worker.tasks.reading import Task, read_tasks
+from rollout_worker.tasks import Task, TaskFile
 
 # Groups are written in the tasks' order. This many may wait for a slow one before them.
 _MAX_WAITING_GROUPS = 4096
 
 
-async def run_tasks(config: Config, tasks_path: Path, out_path: Path) -> bool:
+async def run_tasks(
+    config: Config, tasks_path: Path, out_path: Path, prompt_column: str | None = None
+) -> bool:
     """Return whether any group could be scored."""
-    total = _count_tasks(tasks_path)
-    if out_path.exists() and out_path.samefile(tasks_path):
-        raise SetupError(f"--out {out_path} is the task file; choose another")
+    with TaskFile(tasks_path, prompt_column) as tasks:
+        if out_path.exists() and out_path.samefile(tasks_path):
+            raise SetupError(f"--out {out_path} is the task file; choose another")
+        return await _run(config, tasks, out_path)
+
+
+async def _run(config: Config, tasks: TaskFile, out_path: Path) -> bool:
+    total = len(tasks)
     with tempfile.TemporaryDirectory(prefix="rollout-worker-") as folder:
         # Its own port and store, so that it can run beside `serve` with the same config.
         own = {"host": "127.0.0.1", "port": 0, "data_dir": Path(folder), "keep_settled_mb": 0}
         config = config.model_copy(update={"server": config.server.model_copy(update=own)})
         async with run_worker(config) as worker:
-            for task in read_tasks(tasks_path):
-                _admit(worker, task)
+            _check(worker, tasks)
             summary, started_at = RunSummary(), time.perf_counter()
             with _open_output(out_path) as out, _progress_bar() as progress:
                 bar = progress.add_task("Rolling out", total=total, note="")
@@ -42,22 +48,21 @@ async def run_tasks(config: Config, tasks_path: Path, out_path: Path) -> bool:
                     summary.add(group)
                     progress.update(bar, advance=1, note=summary.note())
 
-                await _roll_out_all(worker, config, read_tasks(tasks_path), out, finished)
+                await _roll_out_all(worker, config, tasks, out, finished)
     Console().print(summary.table(time.perf_counter() - started_at))
     print(f"Wrote {total} {'group' if total == 1 else 'groups'} to {out_path}")
     return summary.has_usable_groups
 
 
-def _count_tasks(path: Path) -> int:
-    """Reads the whole file, so that a bad row is found before any time is spent."""
-    total, places = 0, dict[str, str]()
-    for place, request in read_tasks(path):
-        total += 1
-        if request.group_id and places.setdefault(request.group_id, place) != place:
-            raise SetupError(f"{place}: group_id {request.group_id!r} is also on {places[request.group_id]}")
-    if not total:
-        raise SetupError(f"{path} holds no task")
-    return total
+def _check(worker: Worker, tasks: Iterable[Task]) -> None:
+    """So that a row that the worker would refuse is found before any time is spent."""
+    places: dict[str, str] = {}
+    for task in tasks:
+        _admit(worker, task)
+        if (group_id := task.request.group_id) and group_id in places:
+            raise SetupError(f"{task.place}: group_id {group_id!r} is also on {places[group_id]}")
+        if group_id:
+            places[group_id] = task.place
 
 
 def _admit(worker: Worker, task: Task) -> Submission:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any, get_args
 
@@ -33,15 +33,9 @@ class WorkerMetrics:
     def __init__(self, backends: Iterable[str] = (), rewards: Iterable[str] = ()) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self._refreshers: list[Callable[[], object]] = []
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"rollout_{name}", text, labels, registry=registry)
-
-        def seconds(name: str, text: str, *labels: str) -> Histogram:
-            return Histogram(f"rollout_{name}_seconds", text, labels, registry=registry, buckets=_SECONDS)
-
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"rollout_{name}", text, labels, registry=registry)
+        counter, seconds, gauge = self.counter, self.seconds, self.gauge
 
         self._generated = counter("generated_tokens", "Tokens that model servers returned.", "backend")
         self._settled = counter("settled_tokens", "Generated tokens, by their group's final status.", "fate")
@@ -92,6 +86,19 @@ class WorkerMetrics:
         for reward in rewards:
             self._reward_errors.labels(reward)
 
+    def counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"rollout_{name}", text, labels, registry=self._registry)
+
+    def seconds(self, name: str, text: str, *labels: str) -> Histogram:
+        return Histogram(f"rollout_{name}_seconds", text, labels, registry=self._registry, buckets=_SECONDS)
+
+    def gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"rollout_{name}", text, labels, registry=self._registry)
+
+    def before_scrape(self, refresh: Callable[[], object]) -> None:
+        """For gauges that are worked out only when someone looks."""
+        self._refreshers.append(refresh)
+
     def model_call(self, backend: str, outcome: str, duration_s: float, tokens: int) -> None:
         self._series(self._requests, backend, outcome).inc()
         if tokens:
@@ -138,6 +145,8 @@ class WorkerMetrics:
 
     def collect(self) -> Iterator[Metric]:
         """Without the `_created` series, which prometheus-client can only turn off for a whole process."""
+        for refresh in self._refreshers:
+            refresh()
         for family in self._registry.collect():
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family

@@ -87,7 +87,10 @@ class TurnRecord(Record, kw_only=True, gc=False):
 class RolloutCompletion(Record, kw_only=True):
     """One rollout. Where it could not be run or scored, `reward` is null and `error` says why.
 
-    `prompt` is set only where an environment's first observation changed the group's prompt.
+    `prompt` is set only where an environment's first observation changed the group's prompt. `rewards`
+    holds each reward's raw value, and each ensemble's; `raw_reward` is what `reward` would be with no
+    normaliser. `disagreement` is the widest gap between an ensemble's members. `metrics` holds the figures
+    that the environment reported.
     """
 
     turns: list[TurnRecord]
@@ -99,6 +102,10 @@ class RolloutCompletion(Record, kw_only=True):
     advantage: float | None = None
     error: str | None = None
     prompt: list[Message] | None = None
+    raw_reward: float | None = None
+    normalized_rewards: dict[str, float] = {}
+    disagreement: float | None = None
+    metrics: dict[str, float] = {}
 
     @property
     def messages(self) -> list[Message]:

@@ -14,10 +14,14 @@ class SampleList(Record):
 
 
 class Lease(Record):
-    """Groups on loan until they are acknowledged. With nothing ready, `lease_id` is null."""
+    """Groups on loan until they are acknowledged. With nothing ready, `lease_id` is null.
+
+    `done` says that the task feed has ended, and that no group is left.
+    """
 
     lease_id: str | None
     groups: list[RolloutGroup]
+    done: bool = False
 
     def samples(self) -> list[RolloutSample]:
         return [sample for group in self.groups for sample in to_samples(group)]

@@ -2,9 +2,11 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
-from rollout_worker.config import load_config, sections
+from rollout_schemas import Sampling
+from rollout_worker.config import load_config
+from rollout_worker.config.scoring import ScoredConfig
+from rollout_worker.config.values import Section
 from rollout_worker.errors import SetupError
 
 LEAST = '[model]\nname = "org/model"\n\n[rewards.Correct]\nbuiltin = "math"\n'
@@ -128,9 +130,7 @@ def test_a_missing_file_model_or_reward_is_explained(load, tmp_path):
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    models = [
-        item for item in vars(sections).values() if isinstance(item, type) and issubclass(item, BaseModel)
-    ]
+    page = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    models = [*Section.__subclasses__(), *ScoredConfig.__subclasses__(), Sampling]
     keys = {key for model in models for key in model.model_fields}
     assert {key for key in keys if not re.search(rf"[`\[]{key}[`.\]]", page)} == set()

@@ -19,11 +19,16 @@ from rollout_worker.chat.bridge import ReplyRole
 from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
+from rollout_worker.parts.feed import Feed
+from rollout_worker.parts.run_log import RunLog
+from rollout_worker.parts.traffic import Traffic
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.rollout.model import Model
 from rollout_worker.service.admission import Admission
+from rollout_worker.service.conclusion import Concluder
 from rollout_worker.service.coordinator import Coordinator
 from rollout_worker.service.executor import Executor
+from rollout_worker.service.part import Part
 from rollout_worker.store.database import Database
 
 logger = logging.getLogger(__name__)
@@ -64,17 +69,28 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
         backends = await stack.enter_async_context(backends_of(config))
         metrics = WorkerMetrics((backend.label for backend in backends), config.rewards)
         servers = await stack.enter_async_context(ServerPool.open(config, backends, metrics))
-        coordinator = Coordinator(
-            config, store, Executor(config, model, plugins, servers, metrics), servers, metrics
-        )
         admission = Admission(config, plugins)
+        parts: list[Part] = []
+        if config.tasks:
+            parts.append(Feed(config, store, admission, metrics))
+        if config.run_log:
+            parts.append(RunLog(config, store, metrics))
+        if traffic := config.traffic and Traffic(config, store, metrics):
+            parts.append(traffic)
+        executor = Executor(config, model, plugins, servers, metrics)
+        coordinator = Coordinator(
+            config, store, executor, servers, metrics, Concluder(config, metrics, parts), parts
+        )
         try:
             await stack.enter_async_context(coordinator.running())
         except Refusal as refusal:
             raise SetupError(str(refusal)) from None
         stack.callback(asyncio.create_task(_watch_loop_lag(metrics)).cancel)
         handlers = Handlers(coordinator, admission, metrics, settings.max_pending_groups)
-        await stack.enter_async_context(serving(build_application(handlers, api_key, not no_auth), listener))
+        application = build_application(handlers, api_key, not no_auth)
+        await stack.enter_async_context(
+            serving(traffic.wrap(application) if traffic else application, listener)
+        )
         stack.push_async_callback(coordinator.drain, 0)  # first, so that waiting callers get their answer
         yield Worker(url_of(listener), coordinator, admission)
 

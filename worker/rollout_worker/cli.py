@@ -84,11 +84,12 @@ def serve(
 
 @app.command()
 def run(
-    tasks: Annotated[Path, typer.Argument(help="A JSONL file with a prompt on each line.")],
+    tasks: Annotated[Path, typer.Argument(help="A task file: JSONL, JSON, CSV, TSV or Parquet.")],
     config: ConfigOption = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="Gets a group on each line.")] = Path(
         "rollouts.jsonl"
     ),
+    prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
 ) -> None:
     """Roll out a task file, write the groups as JSONL, and print a summary."""
     from rollout_worker.commands.run import run_tasks
@@ -96,7 +97,7 @@ def run(
 
     settings = _configure(config, is_quiet=True)
     with _plain_errors(settings):
-        if not run_main(run_tasks(settings, tasks, out)):
+        if not run_main(run_tasks(settings, tasks, out, prompt_column)):
             raise typer.Exit(1)
 
 

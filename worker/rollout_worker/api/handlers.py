@@ -71,7 +71,9 @@ class Handlers:
         """Borrow ready groups, first accepted first. They are offered again unless acknowledged in time."""
         wanted = await read_body(request, LeaseRequest)
         lease_id, taken = await self._coordinator.lease(wanted, request.is_disconnected)
-        return reply(request, Lease(lease_id, [for_wire(request, group) for group in taken]))
+        return reply(
+            request, Lease(lease_id, [for_wire(request, group) for group in taken], self._coordinator.is_done)
+        )
 
     async def ack(self, request: Request) -> Response:
         """Mark a lease's groups as delivered. This can be repeated."""

@@ -24,7 +24,7 @@ class TemplateFailure(Exception):
 class _GenerationTag(ext.Extension):
     """`{% generation %}` marks text for supervised training. Here it only encloses it."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: parser.Parser) -> nodes.Node:
         next(parser.stream)

@@ -1,12 +1,11 @@
 """The config: its keys, and reading them from a file and the environment."""
 
 from rollout_worker.config.loading import load_config
+from rollout_worker.config.scoring import EnvironmentConfig, RewardConfig
 from rollout_worker.config.sections import (
     BackendConfig,
     Config,
-    EnvironmentConfig,
     ModelConfig,
-    RewardConfig,
     RolloutConfig,
     ToolConfig,
 )

@@ -7,10 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
-    SecretStr,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -18,49 +15,28 @@ from pydantic import (
 
 from rollout_schemas.records import UNKNOWN_TOOL
 from rollout_schemas.requests import Sampling
-
-
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
-
-
-def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
-    folder = _beside_config(Path(name), info)
-    return str(folder) if folder.is_dir() or name.startswith((".", "~", "/")) else name
-
-
-def _target(target: str, info: ValidationInfo) -> str:
-    source, _, name = target.rpartition(":")
-    if not source or not name:
-        raise ValueError("must be 'file.py:name' or 'package.module:name'")
-    return f"{_beside_config(Path(source), info)}:{name}" if source.endswith(".py") else target
-
-
-def _header_safe(key: SecretStr) -> SecretStr:
-    text = key.get_secret_value().strip()  # a key that was read from a file ends in a newline
-    if not text or not text.isascii() or not text.isprintable():
-        raise ValueError("must be printable ASCII, and not empty")
-    return SecretStr(text)
-
-
-ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
-Target = Annotated[str, AfterValidator(_target)]
-ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-PluginName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _takes_no_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("cannot be true or false")
-        return value
+from rollout_worker.config.feed import CurriculumConfig, FeedConfig, TaskFileConfig
+from rollout_worker.config.reporting import RunLogConfig, TrafficConfig
+from rollout_worker.config.scoring import (
+    EnsembleConfig,
+    EnvironmentConfig,
+    HealthConfig,
+    RewardConfig,
+    ScoredConfig,
+    ScoringConfig,
+)
+from rollout_worker.config.values import (
+    ApiKey,
+    ConfigPath,
+    Count,
+    PluginName,
+    Seconds,
+    Section,
+    Target,
+    beside_config,
+    folder_or_hub_id,
+)
+from rollout_worker.errors import suggest
 
 
 class ServerConfig(Section):
@@ -79,7 +55,7 @@ class ServerConfig(Section):
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
-    tokenizer: Annotated[str, AfterValidator(_folder_or_hub_id)] | None = None
+    tokenizer: Annotated[str, AfterValidator(folder_or_hub_id)] | None = None
     chat_template: ConfigPath | None = None
     chat_template_kwargs: dict[str, Any] = {}
     tool_format: str = "hermes"
@@ -123,34 +99,6 @@ class ToolConfig(Section):
     processes: int = Field(default=0, ge=0, le=1024)
 
 
-class EnvironmentConfig(Section):
-    target: Target
-    options: dict[str, Any] = {}
-    weight: float = 1.0
-    timeout_s: Seconds = 60
-
-
-class RewardConfig(Section):
-    target: Target | None = None
-    builtin: Literal["math", "exact_match", "regex", "length_penalty"] | None = None
-    options: dict[str, Any] = {}
-    weight: float = 1.0
-    timeout_s: Seconds = 60
-
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.target is None) == (self.builtin is None):
-            raise ValueError("set either target or builtin")
-        return self
-
-
-class ScoringConfig(Section):
-    advantage: Literal["grpo", "dr_grpo", "rloo", "none"] = "grpo"
-    processes: int = Field(default=2, ge=1, le=1024)
-    concurrency: Count = 32
-    max_queued_groups: Count = 64
-
-
 class DeliveryConfig(Section):
     max_staleness: int = Field(default=4, ge=0, le=2**53)
 
@@ -165,8 +113,15 @@ class Config(Section):
     tools: dict[PluginName, ToolConfig] = {}
     environments: dict[PluginName, EnvironmentConfig] = {}
     rewards: dict[PluginName, RewardConfig] = {}
+    ensembles: dict[PluginName, EnsembleConfig] = {}
     scoring: ScoringConfig = ScoringConfig()
+    health: HealthConfig | None = None
     delivery: DeliveryConfig = DeliveryConfig()
+    tasks: dict[PluginName, TaskFileConfig] = {}
+    feed: FeedConfig = FeedConfig()
+    curriculum: CurriculumConfig | None = None
+    run_log: RunLogConfig | None = None
+    traffic: TrafficConfig | None = None
     _folder: Path
 
     @field_validator("backends", mode="before")
@@ -187,7 +142,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fits_together(self, info: ValidationInfo) -> Self:
-        self._folder = _beside_config(Path(), info)
+        self._folder = beside_config(Path(), info)
         if not self.rewards and not self.environments:
             raise ValueError('no reward is configured; add one, such as [rewards.correct] builtin = "math"')
         if shared := self.rewards.keys() & self.environments.keys():
@@ -202,7 +157,31 @@ class Config(Section):
             raise ValueError('backends: eval_only needs kind = "responses"')
         if self.eval_only and any(reward.builtin == "length_penalty" for reward in self.rewards.values()):
             raise ValueError("rewards: length_penalty counts token ids, and an eval_only server gives none")
+        if not self.tasks and (lone := self.model_fields_set & {"feed", "curriculum"}):
+            raise ValueError(f"[{min(lone)}] needs a task file: add [tasks.NAME] with a path")
         return self
+
+    @model_validator(mode="after")
+    def _has_whole_ensembles(self) -> Self:
+        known, owners = self.scored.keys(), dict[str, str]()
+        for name, ensemble in self.ensembles.items():
+            if name in known:
+                raise ValueError(f"ensembles.{name}: a reward or an environment has that name; rename one")
+            for member in ensemble.members:
+                if member not in known:
+                    raise ValueError(
+                        f"ensembles.{name}: no reward is named {member!r}; {suggest(member, known)}"
+                    )
+                if owners.setdefault(member, name) != name:
+                    raise ValueError(f"ensembles.{name}: {member!r} is already in {owners[member]!r}")
+                if self.scored[member].weight <= 0:
+                    raise ValueError(f"ensembles.{name}: the weight of {member!r} must be above 0")
+        return self
+
+    @property
+    def scored(self) -> dict[str, ScoredConfig]:
+        """Whatever can give a reward, by name."""
+        return {**self.rewards, **self.environments}
 
     @property
     def folder(self) -> Path:
@@ -226,4 +205,5 @@ class Config(Section):
     @property
     def secrets(self) -> list[str]:
         keys = [self.server.api_key, *(backend.api_key for backend in self.backends)]
+        keys += [reward.api_key for reward in self.rewards.values()]
         return [key.get_secret_value() for key in keys if key]

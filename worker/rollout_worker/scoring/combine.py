@@ -23,7 +23,7 @@ def combine_rewards(
     elif not sum(map(abs, parts)) <= MAX_REWARD:
         completion.error = "the weighted sum of the rewards is too large"
     else:
-        completion.reward = math.fsum(parts)
+        completion.reward = completion.raw_reward = math.fsum(parts)
 
 
 def failure_of(completions: Sequence[RolloutCompletion]) -> str | None:

@@ -1,6 +1,7 @@
 """Turns a finished run into what is stored: rewards, advantages, a status and the group's figures."""
 
 import logging
+from collections.abc import Sequence
 
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas import to_msgpack
@@ -9,6 +10,7 @@ from rollout_schemas.samples import tool_metrics
 from rollout_worker.config import Config
 from rollout_worker.scoring.combine import combine_rewards, failure_of, reward_figures, set_advantages
 from rollout_worker.service.executor import GroupRun
+from rollout_worker.service.part import Part
 from rollout_worker.store.groups import Result
 
 logger = logging.getLogger(__name__)
@@ -19,7 +21,8 @@ _LOGGED_FIGURES = ("reward_mean", "reward_std", "generation_tok_per_s", "scoring
 
 
 class Concluder:
-    def __init__(self, config: Config, metrics: WorkerMetrics) -> None:
+    def __init__(self, config: Config, metrics: WorkerMetrics, parts: Sequence[Part]) -> None:
+        self._parts, self._drops_zero_variance = parts, config.scoring.drop_zero_variance
         self._estimator = config.scoring.advantage
         self._weights = {name: reward.weight for name, reward in config.rewards.items()}
         self._weights |= {name: environment.weight for name, environment in config.environments.items()}
@@ -53,12 +56,19 @@ class Concluder:
             "buffer_qsize": buffered_groups,
             **tool_metrics(turns, run.spec.tools),
         }
+        if status == "ready" and figures["zero_variance"] and self._drops_zero_variance:
+            status, reason = "filtered", "all its rewards are equal (scoring.drop_zero_variance)"
+        noted = (
+            [] if run.fate else [part.scored(run.spec, completions, status, figures) for part in self._parts]
+        )
         if run.scores:
             self._metrics.group_scored(figures)
         versions = run.route.versions()
         oldest_and_newest = (min(versions), max(versions)) if versions else (None, None)
         blobs = to_msgpack(figures), to_msgpack(completions)
-        return Result(status, reason, run.route.tokens, oldest_and_newest, *blobs), figures
+        return Result(
+            status, reason, run.route.tokens, oldest_and_newest, *blobs, [*filter(None, noted)]
+        ), figures
 
 
 def log_group(run: GroupRun, status: Status, reason: str | None, figures: Figures) -> None:

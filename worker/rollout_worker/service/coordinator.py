@@ -26,6 +26,7 @@ from rollout_worker.plugins.outcomes import describe
 from rollout_worker.service.conclusion import Concluder, Figures, log_group
 from rollout_worker.service.executor import Executor, GroupRun
 from rollout_worker.service.ledger import Ledger
+from rollout_worker.service.part import Part
 from rollout_worker.store import groups, leases
 from rollout_worker.store.database import Database, Transaction
 from rollout_worker.store.groups import Result, StoredGroup, Submission
@@ -38,12 +39,20 @@ _STORE_RETRY_S = 0.5
 
 class Coordinator:
     def __init__(
-        self, config: Config, store: Database, executor: Executor, servers: ServerPool, metrics: WorkerMetrics
+        self,
+        config: Config,
+        store: Database,
+        executor: Executor,
+        servers: ServerPool,
+        metrics: WorkerMetrics,
+        concluder: Concluder,
+        parts: Sequence[Part],
     ) -> None:
         self.store = store
         self._config, self._executor, self._servers, self._metrics = config, executor, servers, metrics
         self._max_staleness = config.delivery.max_staleness
-        self._concluder = Concluder(config, metrics)
+        self._concluder, self._parts = concluder, parts
+        self._part_tasks: list[asyncio.Task[None]] = []
         self._may_start = asyncio.Event()
         self._ledger = Ledger(metrics, self._may_start.set)
         self._runs: dict[str, GroupRun] = {}
@@ -59,7 +68,10 @@ class Coordinator:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        for part in self._parts:
+            await part.start()
         await self._recover()
+        self._part_tasks = [asyncio.create_task(self._run_part(part)) for part in self._parts]
         chores = [asyncio.create_task(self._start_groups()), asyncio.create_task(self._keep_up())]
         try:
             yield
@@ -69,10 +81,15 @@ class Coordinator:
                 chore.cancel()
             await asyncio.wait(chores)
             await self._executor.close()
+            await asyncio.gather(*self._part_tasks, return_exceptions=True)
+            for part in self._parts:
+                await part.stop()
 
     async def drain(self, grace_s: float) -> None:
         """Take no more groups, give the running ones `grace_s`, and leave the rest for the next start."""
         self._is_draining = True
+        for task in self._part_tasks:
+            task.cancel()
         if self._run_tasks and grace_s:
             logger.info("stopping: %d running groups have %g s to finish", len(self._run_tasks), grace_s)
             await asyncio.wait(self._run_tasks, timeout=grace_s)
@@ -125,7 +142,7 @@ class Coordinator:
         wanted = min(request.min_groups, request.max_groups)
         while True:
             changed, left_s = self._ledger.ready_changed, deadline - time.monotonic()
-            is_last = left_s <= 0 or self._is_stopped
+            is_last = left_s <= 0 or self._is_stopped or self._has_no_more_coming()
             if is_last or self._ledger.groups["ready"] >= wanted:
                 least = 1 if is_last else wanted
                 taken = await self.store.run(
@@ -138,6 +155,11 @@ class Coordinator:
                     await changed.wait()
             if await caller_left():  # else its groups would be out of reach until the lease expired
                 return None, []
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the task feed has ended, and no group is left for the trainer."""
+        return not self._ledger.groups.total() and any(part.has_ended() for part in self._parts)
 
     @property
     def policy(self) -> Policy:
@@ -182,7 +204,20 @@ class Coordinator:
                 item.name: {"state": item.state, "rollouts": item.load} for item in self._servers.servers
             },
             **self._metrics.stats(),
+            **{key: value for part in self._parts for key, value in part.stats().items()},
         }
+
+    def _has_no_more_coming(self) -> bool:
+        counts = self._ledger.groups
+        is_idle = not (counts["queued"] or counts["running"])
+        return is_idle and any(part.has_ended() for part in self._parts)
+
+    @staticmethod
+    async def _run_part(part: Part) -> None:
+        try:
+            await part.run()
+        except Exception:
+            logger.exception("%s failed unexpectedly", type(part).__name__)
 
     def _held_tokens(self) -> int:
         running = (run for group_id, run in self._runs.items() if self._ledger.is_unfinished(group_id))

@@ -30,7 +30,8 @@ class Ledger:
                 self._on_queued()
             elif transition.new not in _UNFINISHED and transition.group_id in self._unfinished:
                 self._unfinished.pop(transition.group_id).set()
-            if transition.new == "ready":
+            # The second case may be the end of the task feed, which a waiting trainer must hear of.
+            if transition.new == "ready" or not (self.groups["queued"] or self.groups["running"]):
                 self._wake_leasers()
 
     def is_unfinished(self, group_id: str) -> bool:

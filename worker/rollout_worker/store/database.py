@@ -50,8 +50,11 @@ class Transition(NamedTuple):
 class Transaction:
     """What an operation works with. It may raise `Refusal` to turn its request down."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, watchers: list["Watcher"]) -> None:
         self.execute = connection.execute
+        self.watchers = watchers
+        self.step: int | None = None  # set while an ack that names a step moves its groups
+        self.after_commit: list[Callable[[], object]] = []  # called on the event loop
         self.now = time.time()
         self.transitions: list[Transition] = []
         self.has_shrunk = False
@@ -66,6 +69,18 @@ class Transaction:
     def add(self, key: str, amount: int) -> None:
         self.execute("UPDATE state SET value = value + ? WHERE key = ?", (amount, key))
 
+    def remember(self, kind: str, value: bytes, keep: int) -> None:
+        """Add to a rolling window, which holds the last `keep` values of its kind."""
+        (last,) = self.execute("SELECT coalesce(max(seq), 0) FROM recent WHERE kind = ?", (kind,)).fetchone()
+        self.execute("INSERT INTO recent VALUES (?, ?, ?)", (kind, last + 1, value))
+        self.execute("DELETE FROM recent WHERE kind = ? AND seq <= ?", (kind, last + 1 - keep))
+
+    def recall(self, kind: str) -> list[bytes]:
+        return [
+            value
+            for (value,) in self.execute("SELECT value FROM recent WHERE kind = ? ORDER BY seq", (kind,))
+        ]
+
     def shrink(self) -> None:
         """Give back some of the room that a backlog once took."""
         (free_pages,) = self.execute("PRAGMA freelist_count").fetchone()
@@ -73,6 +88,12 @@ class Transaction:
             # A page a call, because some Pythons take only one step of a statement that has no columns.
             self.execute("PRAGMA incremental_vacuum(1)").close()
             self.has_shrunk = True
+
+
+# Called inside the transaction that moves a group, with its row from before the move and its new status.
+Watcher = Callable[[Transaction, sqlite3.Row, Status], None]
+# Saves what a group changed, inside the transaction that stores the group.
+Effect = Callable[[Transaction], None]
 
 
 class _Job(NamedTuple):
@@ -85,6 +106,7 @@ class Database:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.on_commit: Callable[[list[Transition]], None] = lambda _: None
+        self.watchers: list[Watcher] = []
         self.problem: str | None = None
         self._connection = connection
         self._loop = asyncio.get_running_loop()
@@ -129,7 +151,7 @@ class Database:
 
     def _commit(self, jobs: list[_Job]) -> None:
         connection = self._connection
-        transaction, changes = Transaction(connection), connection.total_changes
+        transaction, changes = Transaction(connection, self.watchers), connection.total_changes
         try:
             connection.execute("BEGIN")
             outcomes = [self._attempt(job, transaction) for job in jobs]
@@ -141,7 +163,7 @@ class Database:
                 for job in jobs:
                     self._commit([job])
                 return
-            outcomes, transaction.transitions = [self._explain(error)] * len(jobs), []
+            outcomes, transaction = [self._explain(error)] * len(jobs), Transaction(connection, [])
         else:
             if self.problem and connection.total_changes > changes:
                 logger.info("the store can be written again")
@@ -149,7 +171,7 @@ class Database:
             if transaction.has_shrunk:
                 with contextlib.suppress(sqlite3.Error):  # the file gets shorter only at a checkpoint
                     connection.execute("PRAGMA wal_checkpoint(PASSIVE)").close()
-        self._loop.call_soon_threadsafe(self._report, jobs, outcomes, transaction.transitions)
+        self._loop.call_soon_threadsafe(self._report, jobs, outcomes, transaction)
 
     def _attempt(self, job: _Job, transaction: Transaction) -> Any:
         changes = self._connection.total_changes
@@ -172,8 +194,13 @@ class Database:
         self.problem = problem
         return Refusal("store_unavailable", problem)
 
-    def _report(self, jobs: list[_Job], outcomes: list[Any], transitions: list[Transition]) -> None:
-        self.on_commit(transitions)
+    def _report(self, jobs: list[_Job], outcomes: list[Any], transaction: Transaction) -> None:
+        self.on_commit(transaction.transitions)
+        for callback in transaction.after_commit:
+            try:
+                callback()
+            except Exception:  # the callers below must still get their answers
+                logger.exception("a step after a commit failed unexpectedly")
         for job, outcome in zip(jobs, outcomes, strict=True):
             if job.future.done():
                 continue

@@ -12,7 +12,7 @@ from rollout_schemas.records import FINAL_STATUSES, Status
 from rollout_schemas.replies import Accepted
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.errors import Refusal
-from rollout_worker.store.database import Transaction, Transition
+from rollout_worker.store.database import Effect, Transaction, Transition
 
 # What a group takes beside its blobs: its row and its index entries.
 _ROW_BYTES = 400
@@ -35,6 +35,7 @@ class Result(NamedTuple):
     versions: tuple[int, int] | tuple[None, None]
     metrics: bytes
     completions: bytes
+    effects: Sequence[Effect] = ()
 
 
 class StoredGroup(NamedTuple):
@@ -77,6 +78,8 @@ def move(txn: Transaction, row: sqlite3.Row, status: Status, reason: str | None 
         txn.add("settled_bytes", row["size_bytes"])
         txn.add("pending_groups", -1)
     txn.transitions.append(Transition(row["group_id"], old, status, row["tokens"], waited_s))
+    for watcher in txn.watchers:
+        watcher(txn, row, status)
 
 
 def take_from_lease(txn: Transaction, row: sqlite3.Row) -> None:
@@ -155,6 +158,8 @@ def finish(txn: Transaction, group_id: str, result: Result, max_staleness: int) 
     )
     row = _require(txn, group_id)
     txn.execute("INSERT INTO results VALUES (?, ?, ?)", (row["seq"], result.metrics, result.completions))
+    for effect in result.effects:
+        effect(txn)
     if result.status == "ready" and row["is_direct"]:
         _hand_to_caller(txn, row, max_staleness)
     else:

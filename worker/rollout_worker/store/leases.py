@@ -51,7 +51,10 @@ def take(
 def ack(txn: Transaction, lease_id: str, step: int | None) -> list[str]:
     if _require(txn, lease_id, also="acked")["state"] != "acked":
         txn.execute("UPDATE leases SET state = 'acked', step = ? WHERE lease_id = ?", (step, lease_id))
-    return _move_groups(txn, lease_id, "delivered")
+    txn.step = step
+    delivered = _move_groups(txn, lease_id, "delivered")
+    txn.step = None
+    return delivered
 
 
 def renew(txn: Transaction, lease_id: str) -> list[str]:

@@ -54,6 +54,9 @@ _STEPS = (
     CREATE TABLE state (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
     INSERT INTO state VALUES ('settled_bytes', 0), ('pending_groups', 0), ('policy_version', 0);
     """,
+    """
+    CREATE TABLE recent (kind TEXT, seq INTEGER, value BLOB NOT NULL, PRIMARY KEY (kind, seq));
+    """,
 )
 
 

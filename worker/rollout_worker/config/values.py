@@ -1,0 +1,49 @@
+"""The kinds of value that config keys take, and what every section has in common."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
+
+
+def beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+def folder_or_hub_id(name: str, info: ValidationInfo) -> str:
+    folder = beside_config(Path(name), info)
+    return str(folder) if folder.is_dir() or name.startswith((".", "~", "/")) else name
+
+
+def _target(target: str, info: ValidationInfo) -> str:
+    source, _, name = target.rpartition(":")
+    if not source or not name:
+        raise ValueError("must be 'file.py:name' or 'package.module:name'")
+    return f"{beside_config(Path(source), info)}:{name}" if source.endswith(".py") else target
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()  # a key that was read from a file ends in a newline
+    if not text or not text.isascii() or not text.isprintable():
+        raise ValueError("must be printable ASCII, and not empty")
+    return SecretStr(text)
+
+
+ConfigPath = Annotated[Path, AfterValidator(beside_config)]
+Target = Annotated[str, AfterValidator(_target)]
+ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
+Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+PluginName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _takes_no_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        return value

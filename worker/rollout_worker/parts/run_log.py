@@ -1,0 +1,11 @@
+"""A line for each trainer step."""
+
+from rollout_metrics.instruments import WorkerMetrics
+from rollout_worker.config import Config
+from rollout_worker.service.part import Part
+from rollout_worker.store.database import Database
+
+
+class RunLog(Part):
+    def __init__(self, config: Config, store: Database, metrics: WorkerMetrics) -> None:
+        pass

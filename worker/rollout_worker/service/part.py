@@ -1,0 +1,43 @@
+"""An optional part of the pipeline, which the config switches on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rollout_schemas.records import RolloutCompletion, Status
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.store.database import Effect
+
+
+class Part:
+    """A part overrides what it needs. To follow groups' statuses, it adds to the store's `watchers`."""
+
+    async def start(self) -> None:
+        """Load saved state. The store is open, and no group has moved or started yet."""
+
+    async def run(self) -> None:
+        """Work in the background, until the worker begins to stop and this is cancelled."""
+
+    async def stop(self) -> None:
+        """The last group has been stored, and the store is still open."""
+
+    def scored(
+        self,
+        spec: GroupSpec,
+        completions: Sequence[RolloutCompletion],
+        status: Status,
+        figures: dict[str, float | None],
+    ) -> Effect | None:
+        """Take note of a group whose rewards have run: it is `ready`, `filtered` or `failed`.
+
+        The effect may be rolled back and run again, so it changes only the store. It must save this group's
+        share alone, not all that is in memory: groups that are not yet stored run again after a crash.
+        """
+        return None
+
+    def has_ended(self) -> bool:
+        """Whether this part was the source of the groups, and has no more for the trainer."""
+        return False
+
+    def stats(self) -> dict[str, Any]:
+        """Keys to add to `/v1/stats`."""
+        return {}

@@ -1,3 +1,21 @@
-"""What rollout-worker measures: Prometheus instruments, rolling windows and a group's figures."""
+"""What rollout-worker measures. The checks are plain functions on arrays, for use in a trainer too."""
 
-__all__: list[str] = []
+from rollout_metrics.agreement import krippendorff_alpha
+from rollout_metrics.health import (
+    HealthReport,
+    check_advantages,
+    check_bias,
+    check_collapse,
+    check_explosion,
+    check_rounding,
+)
+
+__all__ = [
+    "HealthReport",
+    "check_advantages",
+    "check_bias",
+    "check_collapse",
+    "check_explosion",
+    "check_rounding",
+    "krippendorff_alpha",
+]

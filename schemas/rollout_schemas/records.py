@@ -88,9 +88,9 @@ class RolloutCompletion(Record, kw_only=True):
     """One rollout. Where it could not be run or scored, `reward` is null and `error` says why.
 
     `prompt` is set only where an environment's first observation changed the group's prompt. `rewards`
-    holds each reward's raw value, and each ensemble's; `raw_reward` is what `reward` would be with no
-    normaliser. `disagreement` is the widest gap between an ensemble's members. `metrics` holds the figures
-    that the environment reported.
+    holds each reward's raw value and each ensemble's, and `reward_errors` why any failed. `raw_reward` is
+    what `reward` would be with no normaliser. `disagreement` is the widest gap between an ensemble's
+    members. `metrics` holds the figures that the environment reported.
     """
 
     turns: list[TurnRecord]
@@ -104,6 +104,7 @@ class RolloutCompletion(Record, kw_only=True):
     prompt: list[Message] | None = None
     raw_reward: float | None = None
     normalized_rewards: dict[str, float] = {}
+    reward_errors: dict[str, str] = {}
     disagreement: float | None = None
     metrics: dict[str, float] = {}
 

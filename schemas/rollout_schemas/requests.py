@@ -1,16 +1,18 @@
 """The bodies that the worker accepts."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     field_validator,
+    model_validator,
 )
 
 MAX_GROUP_SIZE = 1024
@@ -110,19 +112,15 @@ class ChatMessage(Body):
     tool_calls: list[ChatToolCall] | None = None
 
 
-class GroupRequest(Body):
-    """Asks for `n` rollouts of one prompt. `tools` and `rewards` default to all that are configured."""
+Conversation = Annotated[str | list[ChatMessage], _text_or_list_of(ChatMessage)]
 
-    prompt: Annotated[str | list[ChatMessage], _text_or_list_of(ChatMessage)]
+
+class PromptedRequest(Body):
+    prompt: Conversation
     group_id: Annotated[Name, AfterValidator(_addressable)] | None = None
     task_id: Annotated[str, Field(max_length=1024)] | None = None
-    n: int = Field(default=8, ge=1, le=MAX_GROUP_SIZE)
-    sampling: Sampling | None = None
-    max_turns: int | None = Field(default=None, ge=1, le=10_000)
     data: dict[str, Any] = {}
-    tools: list[Name] | None = None
     rewards: list[Name] | None = None
-    environment: Name | None = None
 
     @field_validator("prompt")
     @classmethod
@@ -142,6 +140,60 @@ class GroupRequest(Body):
             if key in data:
                 raise ValueError(f"rename {key!r}: rewards already get an argument of that name")
         return data
+
+
+class GroupRequest(PromptedRequest):
+    """Asks for `n` rollouts of one prompt. `tools` and `rewards` default to all that are configured."""
+
+    n: int = Field(default=8, ge=1, le=MAX_GROUP_SIZE)
+    sampling: Sampling | None = None
+    max_turns: int | None = Field(default=None, ge=1, le=10_000)
+    tools: list[Name] | None = None
+    environment: Name | None = None
+
+
+class GivenCompletion(Body):
+    """What followed the prompt. With a sample's three arrays, it can also be trained on."""
+
+    messages: Conversation
+    truncated: bool = False
+    input_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] | None = None
+    completion_mask: list[Annotated[int, Field(ge=0, le=1)]] | None = None
+    old_log_probs: list[Annotated[float, Field(gt=-9999, le=1e-3)]] | None = None
+    model_version: Version = 0
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.messages == []:
+            raise ValueError("messages: needs at least one message")
+        arrays = self.input_ids, self.completion_mask, self.old_log_probs
+        if len({None if array is None else len(array) for array in arrays}) > 1:
+            raise ValueError("give input_ids, completion_mask and old_log_probs together, with one length")
+        if self.completion_mask is not None and (1 not in self.completion_mask or self.completion_mask[0]):
+            raise ValueError("completion_mask must start with the prompt's 0s, and hold a 1")
+        return self
+
+
+def _as_completion(value: Any) -> Any:
+    return {"messages": value} if isinstance(value, str | list) else value
+
+
+class ScoreRequest(PromptedRequest):
+    """A group that was generated elsewhere. A completion may be given as just its text or its messages."""
+
+    completions: list[
+        Annotated[
+            GivenCompletion,
+            BeforeValidator(_as_completion, json_schema_input_type=GivenCompletion | str | list[ChatMessage]),
+        ]
+    ] = Field(min_length=1, max_length=MAX_GROUP_SIZE)
+
+    @field_validator("completions")
+    @classmethod
+    def _are_alike(cls, completions: list[GivenCompletion]) -> list[GivenCompletion]:
+        if len({completion.input_ids is None for completion in completions}) > 1:
+            raise ValueError("give input_ids for all completions or for none")
+        return completions
 
 
 class LeaseRequest(Body):

@@ -75,9 +75,11 @@ def _sample(group: RolloutGroup, index: int, turns: list[TurnRecord]) -> Rollout
 
 def _metrics(group: RolloutGroup, completion: RolloutCompletion, turns: list[TurnRecord]) -> dict[str, float]:
     figures = {
-        **{name: value for name, value in group.metrics.items() if not name.startswith("tools/")},
+        **{name: value for name, value in group.metrics.items() if not name.startswith(("tools/", "env/"))},
         "reward": completion.reward,
         **{f"rewards/{name}": value for name, value in completion.rewards.items()},
+        **{f"env/{name}": value for name, value in completion.metrics.items()},
+        "disagreement": completion.disagreement,
         "rollout/truncated": float(completion.truncated),
         "rollout/num_turns": len(completion.turns),
         "rollout/duration_s": completion.total_duration_s,

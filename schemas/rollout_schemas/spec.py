@@ -19,6 +19,7 @@ class GroupSpec(msgspec.Struct, frozen=True, kw_only=True):
     rewards: list[str]
     environment: str | None
     eval_only: bool
+    given: list[RolloutCompletion] = []  # generated elsewhere, and only to be scored
 
     def group(
         self,

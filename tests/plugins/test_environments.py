@@ -221,3 +221,29 @@ async def test_an_environment_is_closed_once_when_the_worker_stops(start_fragile
 async def test_an_environment_that_cannot_work_stops_the_start(start_worker, code, complaint):
     with pytest.raises(SetupError, match=rf"environments\.env cannot be loaded: .*{complaint}"):
         await start_worker(code=code, tools=ADD, environments={"env": target("Env")})
+
+
+async def test_an_environments_figures_reach_the_records_and_never_cost_a_rollout(start_worker):
+    code = """
+    import itertools
+
+    numbers = itertools.count()
+
+    class Graded:
+        def reset(self):
+            self._number = next(numbers)
+
+        def get_metrics(self):
+            return {"health": 6 / self._number, "note": "text", "broken": float("nan")}
+    """
+    worker = await start_worker(code=code, environments={"graded": target("Graded")})
+    group = await worker.roll_out(n=3, environment="graded")
+
+    assert sorted(sample.metrics.get("env/health", 0) for sample in to_samples(group)) == [0, 3, 6]
+    figures = {key: value for key, value in group.metrics.items() if key.startswith("env/")}
+    assert figures == {
+        "env/health/mean": 4.5,
+        "env/health/min": 3,
+        "env/health/max": 6,
+        "env/health/count": 2,
+    }

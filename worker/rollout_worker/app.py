@@ -6,7 +6,7 @@ import logging
 import resource
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 from rollout_metrics.instruments import WorkerMetrics
@@ -19,11 +19,16 @@ from rollout_worker.chat.bridge import ReplyRole
 from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
+from rollout_worker.parts.agreement import Agreement
 from rollout_worker.parts.feed import Feed
+from rollout_worker.parts.filtering import Filtering
+from rollout_worker.parts.health import Health
+from rollout_worker.parts.normalizing import Normalizing
 from rollout_worker.parts.run_log import RunLog
 from rollout_worker.parts.traffic import Traffic
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.rollout.model import Model
+from rollout_worker.scoring.scorer import Scorer
 from rollout_worker.service.admission import Admission
 from rollout_worker.service.conclusion import Concluder
 from rollout_worker.service.coordinator import Coordinator
@@ -70,16 +75,13 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
         metrics = WorkerMetrics((backend.label for backend in backends), config.rewards)
         servers = await stack.enter_async_context(ServerPool.open(config, backends, metrics))
         admission = Admission(config, plugins)
-        parts: list[Part] = []
-        if config.tasks:
-            parts.append(Feed(config, store, admission, metrics))
-        if config.run_log:
-            parts.append(RunLog(config, store, metrics))
+        scorer = Scorer(config)
+        parts = list(_parts(config, store, admission, scorer, metrics))
         if traffic := config.traffic and Traffic(config, store, metrics):
             parts.append(traffic)
         executor = Executor(config, model, plugins, servers, metrics)
         coordinator = Coordinator(
-            config, store, executor, servers, metrics, Concluder(config, metrics, parts), parts
+            config, store, executor, servers, metrics, Concluder(config, scorer, metrics, parts), parts
         )
         try:
             await stack.enter_async_context(coordinator.running())
@@ -93,6 +95,23 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
         )
         stack.push_async_callback(coordinator.drain, 0)  # first, so that waiting callers get their answer
         yield Worker(url_of(listener), coordinator, admission)
+
+
+def _parts(
+    config: Config, store: Database, admission: Admission, scorer: Scorer, metrics: WorkerMetrics
+) -> Iterator[Part]:
+    if scorer.normalizer.methods:
+        yield Normalizing(scorer.normalizer, store, metrics)
+    if config.ensembles:
+        yield Agreement(config, store, metrics)
+    if config.health:
+        yield Health(config.health, store, metrics)
+    if config.scoring.drop_zero_variance:
+        yield Filtering(store, metrics)
+    if config.tasks:
+        yield Feed(config, store, admission, metrics)
+    if config.run_log:
+        yield RunLog(config, store, metrics)
 
 
 def reply_roles(plugins: Plugins) -> list[ReplyRole]:

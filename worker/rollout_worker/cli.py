@@ -102,6 +102,23 @@ def run(
 
 
 @app.command()
+def rescore(
+    source: Annotated[Path, typer.Argument(help="A data folder, or a JSONL file that `run` wrote.")],
+    config: ConfigOption = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Gets the groups with their new scores.")
+    ] = None,
+) -> None:
+    """Apply the config's rewards to stored rollouts, and show which advantages change sign."""
+    from rollout_worker.commands.rescore import rescore
+    from rollout_worker.commands.runtime import run_main
+
+    settings = _configure(config, is_quiet=True)
+    with _plain_errors(settings):
+        run_main(rescore(settings, source, out))
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path()) -> None:
     """Write a working config, reward file and tasks to start from."""
     from rollout_worker.commands.init import write_starter

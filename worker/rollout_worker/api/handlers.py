@@ -6,7 +6,7 @@ from starlette.responses import Response
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas import GroupRequest, to_samples
 from rollout_schemas.replies import Health, Lease, LeaseReceipt, PauseState, SampleList
-from rollout_schemas.requests import AckRequest, EmptyRequest, LeaseRequest, PolicyRequest
+from rollout_schemas.requests import AckRequest, EmptyRequest, LeaseRequest, PolicyRequest, ScoreRequest
 from rollout_worker.api.wire import for_wire, read_body, read_json, reply, validated
 from rollout_worker.errors import Refusal
 from rollout_worker.service.admission import Admission
@@ -50,6 +50,13 @@ class Handlers:
         stored = await self._coordinator.finished([item.group_id for item in accepted])
         finished = [for_wire(request, group) for group in stored]
         return reply(request, finished if is_list else finished[0])
+
+    async def score(self, request: Request) -> Response:
+        """Score and store a group that was generated elsewhere. It is the caller's, and never leased."""
+        submission = self._admission.admit_for_scoring(await read_body(request, ScoreRequest))
+        await self._coordinator.submit([submission], is_direct=True)
+        (stored,) = await self._coordinator.finished([submission.spec.group_id])
+        return reply(request, for_wire(request, stored))
 
     async def read_group(self, request: Request) -> Response:
         """Read a group. Its completions are empty until it has finished."""

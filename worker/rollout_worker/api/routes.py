@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from rollout_schemas import GroupRequest, RolloutGroup
 from rollout_schemas.replies import Accepted, Health, Lease, LeaseReceipt, PauseState, Policy, SampleList
-from rollout_schemas.requests import AckRequest, Body, EmptyRequest, LeaseRequest, PolicyRequest
+from rollout_schemas.requests import AckRequest, Body, EmptyRequest, LeaseRequest, PolicyRequest, ScoreRequest
 from rollout_worker.api.handlers import Handlers
 
 
@@ -37,6 +37,7 @@ ENDPOINTS = (
     Endpoint("GET", "/v1/groups/{group_id}", Handlers.read_group, {200: RolloutGroup}),
     Endpoint("DELETE", "/v1/groups/{group_id}", Handlers.cancel_group, {200: RolloutGroup}),
     Endpoint("GET", "/v1/groups/{group_id}/samples", Handlers.read_samples, {200: SampleList}),
+    Endpoint("POST", "/v1/score", Handlers.score, {200: RolloutGroup}, ScoreRequest),
     Endpoint("GET", "/v1/policy", Handlers.read_policy, {200: Policy}),
     Endpoint("PUT", "/v1/policy", Handlers.set_policy, {200: Policy}, PolicyRequest),
     Endpoint("POST", "/v1/pause", Handlers.pause, {200: PauseState}, EmptyRequest),

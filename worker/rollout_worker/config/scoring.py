@@ -41,7 +41,7 @@ class EnsembleConfig(Section):
     min_members: Count = 1
     vote_threshold: float = 0.5
     level: Literal["nominal", "ordinal", "interval", "ratio"] = "interval"
-    window_completions: int = Field(default=1024, ge=2, le=16384)
+    window_groups: int = Field(default=128, ge=1, le=4096)
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
@@ -68,6 +68,7 @@ class HealthConfig(Section):
     collapse_share: float = Field(default=0.9, gt=0, le=1)
     max_reward: float = Field(default=1000.0, gt=0)
     max_length_correlation: float = Field(default=0.8, gt=0, le=1)
+    max_offset_stds: float = Field(default=100.0, gt=0)
     max_advantage: float = Field(default=100.0, gt=0)
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     max_rounding_error: float = Field(default=0.01, gt=0)

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import inspect
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from rollout_schemas.records import Message
 from rollout_worker.config import EnvironmentConfig
 from rollout_worker.plugins.calls import Call
 from rollout_worker.plugins.loading import accepted_keywords, is_async, only_accepted
-from rollout_worker.plugins.outcomes import PluginFailure, Score, as_score, as_text, describe
+from rollout_worker.plugins.outcomes import PluginFailure, Score, as_score, as_text, describe, encodable
 from rollout_worker.plugins.schema import tool_schema
 from rollout_worker.plugins.threads import Threads
 from rollout_worker.plugins.tools import Tool, start_tool
@@ -20,7 +21,16 @@ from rollout_worker.plugins.tools import Tool, start_tool
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_NOT_TOOLS = ("reset", "get_reward", "get_user_message", "close")
+_MAX_METRICS = 64
+_MAX_METRIC_NAME = 128
+_NOT_TOOLS = ("reset", "get_reward", "get_metrics", "get_user_message", "close")
+
+
+def _as_metrics(figures: Any) -> dict[str, float]:
+    """What is no finite number is left out."""
+    first = itertools.islice(figures.items(), _MAX_METRICS)
+    scores = {encodable(str(name))[:_MAX_METRIC_NAME]: as_score(value) for name, value in first}
+    return {name: score for name, score in scores.items() if isinstance(score, float)}
 
 
 class EnvironmentType:
@@ -39,6 +49,7 @@ class EnvironmentType:
         self.reset_keywords = accepted_keywords(methods["reset"])
         self.names_prompt = "prompt" in inspect.signature(methods["reset"]).parameters
         self.gives_reward = "get_reward" in methods
+        self.gives_metrics = "get_metrics" in methods
         self.talks = "get_user_message" in methods
         self.closes = "close" in methods
         self.schemas = {
@@ -83,6 +94,14 @@ class Environment:
             return await self._call("get_reward", as_score)
         except PluginFailure as failure:
             return str(failure)
+
+    async def metrics(self) -> dict[str, float]:
+        """They are only for show, so a failure here does not cost the rollout."""
+        try:
+            return await self._call("get_metrics", _as_metrics) if self._kind.gives_metrics else {}
+        except PluginFailure as failure:
+            logger.warning("%s", describe(failure))
+            return {}
 
     async def close(self) -> None:
         """A call that was left behind on a thread gets time to end first, so that what it opens is closed."""

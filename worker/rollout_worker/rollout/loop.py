@@ -80,6 +80,7 @@ class Rollout:
                 stop_reason = await self._converse_within_context()
                 if self._environment and self._dialogue.turns:
                     self.environment_score = await self._environment.score()
+                    self.completion.metrics = await self._environment.metrics()
                 self._stop(stop_reason)
         except TimeoutError:
             problems = self._services.server_problems()

@@ -11,11 +11,12 @@ import msgspec
 
 from rollout_schemas.codec import parse_untrusted_json
 from rollout_schemas.records import Message
-from rollout_schemas.requests import ChatMessage, GroupRequest
+from rollout_schemas.requests import ChatMessage, GroupRequest, ScoreRequest
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, suggest
 from rollout_worker.plugins.registry import Plugins
+from rollout_worker.service.given import as_record
 from rollout_worker.store.groups import Submission
 
 logger = logging.getLogger(__name__)
@@ -32,18 +33,11 @@ class Admission:
         """Raises `Refusal`, naming the field."""
         config = self._config
         tools = _chosen("tools", request.tools, config.tools)
-        rewards = _chosen("rewards", request.rewards, config.rewards)
         environment = None
         if request.environment is not None:
             environment = self._environments[
                 _chosen("environment", [request.environment], self._environments)[0]
             ]
-        if not rewards and not (environment and environment.gives_reward):
-            raise Refusal(
-                "invalid_request",
-                "nothing would score this group: name a reward, or an environment that has get_reward",
-                "rewards",
-            )
         spec = GroupSpec(
             group_id=request.group_id or uuid.uuid4().hex,
             task_id=request.task_id,
@@ -53,11 +47,50 @@ class Admission:
             max_turns=request.max_turns or config.rollout.max_turns,
             data=request.data,
             tools=[*tools, *(environment.schemas if environment else ())],
-            rewards=rewards,
+            rewards=self._rewards(request.rewards, is_needed=not (environment and environment.gives_reward)),
             environment=request.environment,
             eval_only=config.eval_only,
         )
         return Submission(spec, _digest(request, spec))
+
+    def admit_for_scoring(self, request: ScoreRequest) -> Submission:
+        rewards = self._rewards(request.rewards, is_needed=True)
+        lacks_ids = request.completions[0].input_ids is None
+        for name in rewards:
+            if lacks_ids and self._config.rewards[name].builtin == "length_penalty":
+                raise Refusal(
+                    "invalid_request", f"rewards: {name!r} counts token ids, and none are given", "rewards"
+                )
+        spec = GroupSpec(
+            group_id=request.group_id or uuid.uuid4().hex,
+            task_id=request.task_id,
+            prompt=_messages(request.prompt),
+            n=len(request.completions),
+            sampling={},
+            max_turns=0,
+            data=request.data,
+            tools=[],
+            rewards=rewards,
+            environment=None,
+            eval_only=lacks_ids,
+            given=[as_record(item, _messages(item.messages, "assistant")) for item in request.completions],
+        )
+        body = request.model_dump(exclude_defaults=True, exclude={"group_id"})
+        return Submission(spec, _hash(body))
+
+    def _rewards(self, names: list[str] | None, is_needed: bool) -> list[str]:
+        """An ensemble's name stands for its members."""
+        config = self._config
+        chosen = _chosen("rewards", names, [*config.rewards, *config.ensembles])
+        members = (config.ensembles[name].members if name in config.ensembles else [name] for name in chosen)
+        rewards = list(dict.fromkeys(name for each in members for name in each if name in config.rewards))
+        if is_needed and not rewards:
+            raise Refusal(
+                "invalid_request",
+                "nothing would score this group: name a reward, or an environment that has get_reward",
+                "rewards",
+            )
+        return rewards
 
     def _sampling_of(self, request: GroupRequest) -> dict[str, Any]:
         given = _given_sampling(request)
@@ -90,6 +123,10 @@ def _digest(request: GroupRequest, spec: GroupSpec) -> bytes:
         spec.data,
     ]
     body += [request.tools, request.rewards, request.environment]
+    return _hash(body)
+
+
+def _hash(body: object) -> bytes:
     return hashlib.sha256(msgspec.json.encode(body, order="sorted")).digest()
 
 
@@ -102,10 +139,10 @@ def _chosen(field: str, names: list[str] | None, known: Collection[str]) -> list
     return list(known if names is None else dict.fromkeys(names))
 
 
-def _messages(prompt: str | list[ChatMessage]) -> list[Message]:
+def _messages(prompt: str | list[ChatMessage], role_of_text: str = "user") -> list[Message]:
     """In the form that chat templates expect: content as one string, arguments as an object."""
     if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
+        return [{"role": role_of_text, "content": prompt}]
     messages = []
     for given in prompt:
         parts = given.content or ""

@@ -8,46 +8,37 @@ from rollout_schemas import to_msgpack
 from rollout_schemas.records import Status
 from rollout_schemas.samples import tool_metrics
 from rollout_worker.config import Config
-from rollout_worker.scoring.combine import combine_rewards, failure_of, reward_figures, set_advantages
+from rollout_worker.scoring.figures import Figures, environment_figures, reward_figures
+from rollout_worker.scoring.scorer import Scorer
 from rollout_worker.service.executor import GroupRun
 from rollout_worker.service.part import Part
 from rollout_worker.store.groups import Result
 
 logger = logging.getLogger(__name__)
 
-Figures = dict[str, float | None]
-
 _LOGGED_FIGURES = ("reward_mean", "reward_std", "generation_tok_per_s", "scoring_time_ms", "wait_scoring_ms")
 
 
 class Concluder:
-    def __init__(self, config: Config, metrics: WorkerMetrics, parts: Sequence[Part]) -> None:
-        self._parts, self._drops_zero_variance = parts, config.scoring.drop_zero_variance
-        self._estimator = config.scoring.advantage
-        self._weights = {name: reward.weight for name, reward in config.rewards.items()}
-        self._weights |= {name: environment.weight for name, environment in config.environments.items()}
-        self._metrics = metrics
+    def __init__(self, config: Config, scorer: Scorer, metrics: WorkerMetrics, parts: Sequence[Part]) -> None:
+        self._config, self._scorer, self._metrics, self._parts = config.scoring, scorer, metrics, parts
 
     def conclude(self, run: GroupRun, buffered_groups: int) -> tuple[Result, Figures]:
         completions = run.completions
-        for index, scores in run.scores.items():
-            combine_rewards(completions[index], scores, self._weights)
-            for name, score in scores.items():
-                if isinstance(score, str):
-                    self._metrics.reward_failed(name)
         status: Status
         reason: str | None
         if run.fate:
             status, reason = run.fate
-        elif reason := failure_of(completions):
-            status = "failed"
         else:
-            status = "ready"
-            set_advantages(completions, self._estimator)
+            reason = self._scorer.score(completions, run.scores)
+            status = "failed" if reason else "ready"
+        for name in (name for completion in completions for name in completion.reward_errors):
+            self._metrics.reward_failed(name)
 
         turns = [turn for completion in completions for turn in completion.turns]
         figures: Figures = {
-            **reward_figures(completions),
+            **reward_figures(completions, self._config.solved_at),
+            **environment_figures(completions),
             "generated_tokens": run.route.tokens,
             "generation_tok_per_s": run.route.tokens / max(run.generation_s, 1e-6),
             "generation_time_ms": 1000 * run.generation_s,
@@ -56,7 +47,7 @@ class Concluder:
             "buffer_qsize": buffered_groups,
             **tool_metrics(turns, run.spec.tools),
         }
-        if status == "ready" and figures["zero_variance"] and self._drops_zero_variance:
+        if status == "ready" and figures["zero_variance"] and self._config.drop_zero_variance:
             status, reason = "filtered", "all its rewards are equal (scoring.drop_zero_variance)"
         noted = (
             [] if run.fate else [part.scored(run.spec, completions, status, figures) for part in self._parts]

@@ -23,7 +23,8 @@ from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import describe
-from rollout_worker.service.conclusion import Concluder, Figures, log_group
+from rollout_worker.scoring.figures import Figures
+from rollout_worker.service.conclusion import Concluder, log_group
 from rollout_worker.service.executor import Executor, GroupRun
 from rollout_worker.service.ledger import Ledger
 from rollout_worker.service.part import Part

@@ -86,11 +86,11 @@ class Executor:
 
     def start(self, spec: GroupSpec) -> tuple[GroupRun, Coroutine[Any, Any, None]]:
         """Queue the group's rollouts for slots now. The coroutine ends when the run has."""
-        run = GroupRun(spec, Route(self._servers, spec.n))
+        run = GroupRun(spec, Route(self._servers, spec.n), list(spec.given))
         if missing := self._no_longer_configured(spec):
             run.stop("failed", f"{missing!r} was configured when the group was accepted, and is not now")
         try:
-            rollouts = [] if missing else self._rollouts_of(run)
+            rollouts = [] if missing or spec.given else self._rollouts_of(run)
         except Exception as error:  # it must end this group, not the caller that starts all groups
             return run, _raise(error)
         for rollout in rollouts:
@@ -111,9 +111,8 @@ class Executor:
         missing += [
             name for name in spec.tools if name not in plugins.tools and not (kind and name in kind.schemas)
         ]
-        missing += ["eval_only" if spec.eval_only else "training"] * (
-            spec.eval_only != self._config.eval_only
-        )
+        if spec.eval_only != self._config.eval_only and not spec.given:
+            missing.append("eval_only" if spec.eval_only else "training")
         return next(iter(missing), None)
 
     def _rollouts_of(self, run: GroupRun) -> list[Rollout]:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+FILE_NAME = "store.sqlite3"
 _MAX_BATCH = 64
 # New groups use free pages again, so only those beyond this many go back to the file system.
 _FREE_PAGES_KEPT = 512
@@ -211,7 +212,7 @@ class Database:
 
 
 def _connect(folder: Path, stack: contextlib.ExitStack) -> sqlite3.Connection:
-    path = folder / "store.sqlite3"
+    path = folder / FILE_NAME
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # The kernel lets go of this lock when the process ends, so a killed worker leaves none behind.

@@ -1,0 +1,61 @@
+import pytest
+
+from rollout_schemas import RolloutGroup, from_json, to_json, to_samples
+from tests.support.fake_server import http_error
+from tests.support.given_rewards import given_rewards
+from tests.support.harness import command, write_config
+
+DATA = [
+    {"old": [1, 0, 0, 1], "new": [0, 1, 0, 1]},
+    {"old": [1, 1], "new": [1, 0]},
+    {"old": ["fail", "fail"], "new": [1, 0]},
+    {"old": [1, 0], "new": ["fail", 0]},
+]
+
+
+@pytest.fixture
+async def groups(start_worker, server, tmp_path):
+    """Stored by a worker that is still running."""
+    worker = await start_worker(**given_rewards(["old"]))
+    groups = [
+        await worker.roll_out(n=len(data["old"]), data=data, group_id=f"[b]{i}")
+        for i, data in enumerate(DATA)
+    ]
+    server.script = lambda _: http_error(400)
+    groups.append(await worker.roll_out())
+    write_config(tmp_path / "new", **given_rewards(["new"]), scoring={"advantage": "dr_grpo"})
+    (tmp_path / "old.jsonl").write_bytes(b"".join(to_json(group) + b"\r\n" for group in groups))
+    yield groups
+    assert [await worker.client.group(group.group_id) for group in groups] == groups
+
+
+@pytest.mark.parametrize("source", ["rollout-data", "old.jsonl"])
+async def test_rescore_shows_which_advantages_change_sign_and_leaves_the_source_alone(
+    groups, tmp_path, source
+):
+    code, output = await command("rescore", source, "-c", "new/worker.toml", "-o", "new.jsonl", cwd=tmp_path)
+
+    assert code == 0
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in output.splitlines() if "│" in line]
+    assert sorted(rows) == [
+        ["[b]0", "", "0", "1 → 0", "+0.866 → -0.5"],
+        ["[b]0", "", "1", "0 → 1", "-0.866 → +0.5"],
+    ]
+    assert "6 of 12 rewards change, in 5 groups.\n2 advantages change sign, and 2 go to or from 0." in output
+    assert "1 completions are now unscored, for example: 'reward new: RuntimeError: planted'" in output
+    rescored = [from_json(line, RolloutGroup) for line in (tmp_path / "new.jsonl").read_bytes().splitlines()]
+    assert [group.status for group in rescored] == ["delivered", "delivered", "ready", "failed", "failed"]
+    assert [sample.advantage for sample in to_samples(rescored[2])] == [0.5, -0.5]
+    assert (rescored[0].completions[0].turns, rescored[4]) == (groups[0].completions[0].turns, groups[4])
+
+
+async def test_a_bad_source_is_named_and_an_earlier_output_is_kept(groups, tmp_path):
+    (tmp_path / "new.jsonl").write_text("earlier")
+    (tmp_path / "bad.jsonl").write_bytes(to_json(groups[0]) + b'\n{"prompt": "a task"}\n')
+    for source, out, complaint in [
+        ("bad.jsonl", "new.jsonl", "bad.jsonl:2: not a group"),
+        ("new", "new.jsonl", "holds no store.sqlite3"),
+        ("old.jsonl", "./old.jsonl", "would overwrite the source"),
+    ]:
+        code, output = await command("rescore", source, "-c", "new/worker.toml", "-o", out, cwd=tmp_path)
+        assert (code, complaint in output, (tmp_path / "new.jsonl").read_text()) == (2, True, "earlier")

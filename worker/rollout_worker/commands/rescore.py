@@ -1,0 +1,149 @@
+"""`rollout-worker rescore`: applies a config's rewards to stored rollouts, and shows what would change."""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rollout_schemas import RolloutCompletion, RolloutGroup, to_json
+from rollout_schemas.records import TRUNCATING_STOPS
+from rollout_worker.config import Config
+from rollout_worker.errors import SetupError
+from rollout_worker.logs import Redactor
+from rollout_worker.plugins.outcomes import Score
+from rollout_worker.plugins.registry import Plugins
+from rollout_worker.plugins.rewards import run_rewards
+from rollout_worker.scoring.figures import reward_figures
+from rollout_worker.scoring.scorer import Scorer
+from rollout_worker.store.reading import finished_groups
+
+_FLIPS_SHOWN = 20
+
+
+async def rescore(config: Config, source: Path, out_path: Path | None) -> None:
+    """The source is never changed. A normaliser starts afresh, and sees the groups in their stored order."""
+    if out_path and out_path.resolve() in (source.resolve(), *(path.resolve() for path in source.glob("*"))):
+        raise SetupError(f"--out {out_path} would overwrite the source; choose another")
+    groups, plugins, scorer, changes = finished_groups(source), Plugins(config), Scorer(config), _Changes()
+    async with plugins.running():
+        with _replacing(out_path) as out:
+            while batch := list(itertools.islice(groups, config.scoring.concurrency)):
+                all_scores = await asyncio.gather(*(_raw_scores(group, config, plugins) for group in batch))
+                for group, scores in zip(batch, all_scores, strict=True):
+                    before = [(item.reward, item.advantage) for item in group.completions]
+                    if scores:
+                        _apply(group, scores, scorer, config)
+                    changes.add(group, before)
+                    if out:
+                        out.write(to_json(group) + b"\n")
+    changes.show()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path | None) -> Iterator[BinaryIO | None]:
+    """An earlier file stays as it was, unless the new one is written to its end."""
+    if path is None:
+        yield None
+        return
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise SetupError(f"--out {path} cannot be written: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+async def _raw_scores(group: RolloutGroup, config: Config, plugins: Plugins) -> dict[int, dict[str, Score]]:
+    scorable = {
+        index: item
+        for index, item in enumerate(group.completions)
+        if item.turns and item.stop_reason in ("completed", *TRUNCATING_STOPS)
+    }
+    if not scorable:
+        return {}
+    columns = await run_rewards(plugins.rewards, group.prompt, group.data, list(scorable.values()))
+    redact = Redactor(config.secrets)
+    scores: dict[int, dict[str, Score]] = {}
+    for row, (index, item) in enumerate(scorable.items()):
+        # An environment's instance is gone, so the reward that it gave stands.
+        kept = config.environments.keys() & item.rewards.keys()
+        scores[index] = {name: item.reward_errors.get(name, item.rewards[name]) for name in kept}
+        for name, column in columns.items():
+            scores[index][name] = redact(score) if isinstance(score := column[row], str) else score
+    return scores
+
+
+def _apply(group: RolloutGroup, scores: dict[int, dict[str, Score]], scorer: Scorer, config: Config) -> None:
+    for index in scores:
+        _forget_scores(group.completions[index])
+    failure = scorer.score(group.completions, scores)
+    kept = {
+        key: value for key, value in group.metrics.items() if not key.startswith(("health/", "disagreement"))
+    }
+    group.metrics = kept | reward_figures(group.completions, config.scoring.solved_at)
+    if group.status not in ("stale", "cancelled"):
+        if failure:
+            group.status, group.reason = "failed", failure
+        elif group.metrics["zero_variance"] and config.scoring.drop_zero_variance:
+            group.status, group.reason = "filtered", "all its rewards are equal"
+        elif group.status in ("failed", "filtered"):
+            group.status, group.reason = "ready", None
+
+
+def _forget_scores(completion: RolloutCompletion) -> None:
+    completion.reward = completion.raw_reward = completion.advantage = completion.disagreement = None
+    completion.error, completion.normalized_rewards = None, {}
+
+
+class _Changes:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._flips: list[tuple[float, list[str]]] = []
+        self._error: str | None = None
+
+    def add(self, group: RolloutGroup, before: list[tuple[float | None, float | None]]) -> None:
+        self._counts["groups"] += 1
+        for index, (item, (reward, old)) in enumerate(zip(group.completions, before, strict=True)):
+            new = item.advantage
+            self._counts.update(completions=1, changed=item.reward != reward)
+            if item.reward is None and reward is not None:
+                self._counts["unscored"] += 1
+                self._error = self._error or item.error
+            if old is None or new is None:
+                continue
+            self._counts["to or from 0"] += (old == 0) != (new == 0)
+            if min(old, new) < 0 < max(old, new):
+                self._counts["flipped"] += 1
+                shifts = f"{reward:.3g} → {item.reward:.3g}", f"{old:+.3g} → {new:+.3g}"
+                self._flips.append(
+                    (abs(new - old), [group.group_id, group.task_id or "", str(index), *shifts])
+                )
+        self._flips = heapq.nlargest(_FLIPS_SHOWN, self._flips)
+
+    def show(self) -> None:
+        counts, console = self._counts, Console(highlight=False, markup=False)
+        if self._flips:
+            table = Table(
+                "Group", "Task", "Completion", "Reward", "Advantage", title="Largest changes of sign"
+            )
+            table.columns[0].overflow = table.columns[1].overflow = "fold"
+            for _, cells in self._flips:
+                table.add_row(*(Text(cell if cell.isprintable() else repr(cell)) for cell in cells))
+            console.print(table)
+        print(f"{counts['changed']} of {counts['completions']} rewards change, in {counts['groups']} groups.")
+        print(f"{counts['flipped']} advantages change sign, and {counts['to or from 0']} go to or from 0.")
+        if counts["unscored"]:
+            print(f"{counts['unscored']} completions are now unscored, for example: {self._error!r}")

@@ -1,0 +1,44 @@
+"""The figures that sum a group's completions up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from rollout_schemas.records import RolloutCompletion
+from rollout_worker.scoring.advantages import mean_and_std
+
+Figures = dict[str, float | None]
+
+
+def reward_figures(completions: Sequence[RolloutCompletion], solved_at: float) -> Figures:
+    scored = [completion for completion in completions if completion.reward is not None]
+    rewards = [completion.reward for completion in completions if completion.reward is not None]
+    raw = [completion.raw_reward for completion in scored if completion.raw_reward is not None]
+    mean, std = mean_and_std(rewards) if rewards else (None, None)
+    figures: Figures = {
+        "reward_mean": mean,
+        "reward_std": std,
+        "zero_variance": float(std == 0) if len(rewards) > 1 else None,
+        "raw_reward_mean": mean_and_std(raw)[0] if raw else None,
+        "raw_reward_min": min(raw, default=None),
+        "raw_reward_max": max(raw, default=None),
+        "num_completions": len(completions),
+        "num_scored": len(rewards),
+        "num_solved": sum(reward >= solved_at for reward in raw),
+        "turns_mean": fmean(len(completion.turns) for completion in completions) if completions else None,
+    }
+    if gaps := [completion.disagreement for completion in scored if completion.disagreement is not None]:
+        figures["disagreement_max"] = max(gaps)
+    return figures
+
+
+def environment_figures(completions: Sequence[RolloutCompletion]) -> Figures:
+    by_name: defaultdict[str, list[float]] = defaultdict(list)
+    for completion in completions:
+        for name, value in completion.metrics.items():
+            by_name[name].append(value)
+    figures: Figures = {}
+    for name, values in by_name.items():
+        summary = {"mean": fmean(values), "min": min(values), "max": max(values), "count": len(values)}
+        figures |= {f"env/{name}/{key}": value for key, value in summary.items()}
+    return figures

@@ -1,0 +1,100 @@
+"""From a group's raw scores to its rewards and advantages: normalise, join ensembles, sum, compare."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rollout_schemas.records import RolloutCompletion
+from rollout_worker.config import Config
+from rollout_worker.plugins.outcomes import MAX_REWARD, Score
+from rollout_worker.scoring.advantages import advantages
+from rollout_worker.scoring.ensembles import join, member_values
+from rollout_worker.scoring.normalizer import Normalizer
+
+
+class Scorer:
+    def __init__(self, config: Config) -> None:
+        scoring, scored = config.scoring, config.scored
+        methods = {name: item.normalize for name, item in scored.items() if item.normalize}
+        self.normalizer = Normalizer(methods, scoring.normalize_warmup, scoring.normalize_clip)
+        self._estimator = scoring.advantage
+        self._ensembles = config.ensembles
+        self._members = {member for ensemble in config.ensembles.values() for member in ensemble.members}
+        self._weights = {name: item.weight for name, item in scored.items()}
+        self._weights |= {name: ensemble.weight for name, ensemble in config.ensembles.items()}
+
+    def score(
+        self, completions: Sequence[RolloutCompletion], scores: Mapping[int, Mapping[str, Score]]
+    ) -> str | None:
+        """Fill the completions in, from `scores` by index. Return why the group fails, if it does."""
+        for index, own in scores.items():
+            self._take(completions[index], own)
+        if self.normalizer.stats and not _failure_of(completions):
+            self.normalizer.learn(completions)  # first, so that one scale holds for the whole group
+            for completion in completions:
+                if completion.reward is not None:
+                    completion.normalized_rewards = self.normalizer.scaled(completion.rewards)
+                    self._sum(completion)
+        if failure := _failure_of(completions):
+            return failure
+        values = advantages([completion.reward for completion in completions], self._estimator)
+        for completion, advantage in zip(completions, values, strict=True):
+            completion.advantage = advantage
+        return None
+
+    def _take(self, completion: RolloutCompletion, scores: Mapping[str, Score]) -> None:
+        """A sum with a failed part is no reward. An ensemble is such a part only if it lacks members."""
+        completion.rewards = {
+            name: None if isinstance(score, str) else score for name, score in scores.items()
+        }
+        completion.reward_errors = errors = {
+            name: score for name, score in scores.items() if isinstance(score, str)
+        }
+        failures = [f"reward {name}: {error}" for name, error in errors.items() if name not in self._members]
+        for name, ensemble in self._ensembles.items():
+            raw = member_values(ensemble, completion.rewards)
+            causes = [f"{member}: {errors[member]}" for member in ensemble.members if member in errors]
+            if len(raw) >= ensemble.min_members:
+                completion.rewards[name] = join(ensemble, raw, raw, self._weights)
+            elif raw or causes:
+                completion.rewards[name] = None
+                lack = f"{len(raw)} members gave a value, and min_members is {ensemble.min_members}"
+                failures.append(f"ensemble {name}: {'; '.join([lack, *causes])}")
+        if failures:
+            completion.error = "; ".join(failures)
+        else:
+            self._sum(completion)
+            completion.raw_reward = completion.reward
+
+    def _sum(self, completion: RolloutCompletion) -> None:
+        values = completion.rewards | completion.normalized_rewards
+        gaps = []
+        for name, ensemble in self._ensembles.items():
+            if values.get(name) is not None:
+                scaled = member_values(ensemble, values)
+                values[name] = join(
+                    ensemble, member_values(ensemble, completion.rewards), scaled, self._weights
+                )
+                gaps += [max(scaled.values()) - min(scaled.values())] if len(scaled) > 1 else []
+        completion.disagreement = max(gaps, default=None)
+        parts = [
+            self._weights[name] * value
+            for name, value in values.items()
+            if value is not None and name not in self._members
+        ]
+        completion.reward = None
+        if not parts:
+            completion.error = "no reward applies: each returned None"
+        elif not sum(map(abs, parts)) <= MAX_REWARD:
+            completion.error = "the weighted sum of the rewards is too large"
+        else:
+            completion.reward = math.fsum(parts)
+
+
+def _failure_of(completions: Sequence[RolloutCompletion]) -> str | None:
+    """Why the group has too few scored completions to give a baseline, if it has."""
+    scored = sum(completion.reward is not None for completion in completions)
+    if scored >= min(2, len(completions)):
+        return None
+    causes = Counter(item.error or item.stop_reason for item in completions if item.reward is None)
+    return f"{scored} of {len(completions)} completions were scored: {causes.most_common(1)[0][0]}"

@@ -1,0 +1,57 @@
+"""Reads groups from a data folder or a JSONL file, without disturbing a worker that is using it."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from rollout_schemas import RolloutGroup, from_json
+from rollout_schemas.records import FORMAT_VERSION
+from rollout_worker.errors import SetupError
+from rollout_worker.store.database import FILE_NAME
+from rollout_worker.store.groups import StoredGroup
+from rollout_worker.store.migrations import readable_version
+from rollout_worker.text_files import open_text
+
+
+def finished_groups(source: Path) -> Iterator[RolloutGroup]:
+    return _in_store(source / FILE_NAME) if source.is_dir() else _in_lines(source)
+
+
+def _in_store(path: Path) -> Iterator[RolloutGroup]:
+    """One short read for each group, because a long one would keep the worker's log from being reused."""
+    if not path.is_file():
+        raise SetupError(f"{path.parent} holds no {path.name}; name a server.data_dir or a JSONL file")
+    try:
+        with contextlib.closing(
+            sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+        ) as connection:
+            readable_version(connection, path)
+            seq, (last,) = 0, connection.execute("SELECT max(seq) FROM results").fetchone()
+            while rows := connection.execute(
+                "SELECT seq, status, reason, spec, metrics, completions FROM results JOIN groups USING (seq)"
+                " JOIN specs USING (seq) WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT 1",
+                (seq, last),
+            ).fetchall():
+                seq = rows[0][0]
+                yield StoredGroup(*rows[0][1:]).decoded()
+    except sqlite3.Error as error:
+        raise SetupError(f"{path} cannot be read: {error}") from None
+
+
+def _in_lines(path: Path) -> Iterator[RolloutGroup]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if not (text := line.strip().removeprefix("\ufeff")):
+                continue
+            try:
+                group = from_json(text, RolloutGroup)
+            except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+                raise SetupError(f"{path}:{number}: not a group as `run` writes it: {error}") from None
+            if group.format_version > FORMAT_VERSION:
+                raise SetupError(
+                    f"{path}:{number}: format version {group.format_version} needs a newer release"
+                )
+            yield group

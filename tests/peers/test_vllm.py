@@ -161,3 +161,37 @@ async def test_doctor_finds_another_models_tokenizer(configure):
     print(output)
     assert code == 1
     assert "set model.tokenizer to the server's" in output
+
+
+async def test_the_judges_request_is_accepted_and_its_reply_is_read_or_refused(configure, vllm):
+    def judge(**extra):
+        options = {
+            "url": vllm,
+            "model": "tiny",
+            "rubric": "Is it right?",
+            "extra": {"max_tokens": 40} | extra,
+        }
+        return {"builtin": "judge", "options": options, "timeout_s": 300}
+
+    def saying(score):
+        """The tiny model cannot judge, so a grammar puts the verdict in its mouth."""
+        return {"grammar": f'root ::= "SCORE-{{code}}: {score}"'}
+
+    rewards = {
+        "held": judge(structured_outputs=saying(7)),
+        "off_scale": judge(structured_outputs=saying(11)),
+        "cut": judge(structured_outputs=saying(7), max_tokens=5),
+        "free": judge(),
+        "too_long": judge(max_tokens=5000),
+    }
+    async with worker_here(configure(rewards=rewards)) as worker:
+        request = {"n": 1, "tools": [], "sampling": {"max_tokens": 8}}
+        groups = {name: await worker.roll_out("Add 2 and 3.", rewards=[name], **request) for name in rewards}
+
+    outcomes = {name: group.completions[0] for name, group in groups.items()}
+    print({name: (item.reward, item.error) for name, item in outcomes.items()})
+    assert [item.reward for item in outcomes.values()] == [0.7, None, None, None, None]
+    assert "gave 11, which is not on the scale from 0 to 10" in outcomes["off_scale"].error
+    assert "the judge was cut off" in outcomes["cut"].error
+    assert any(words in outcomes["free"].error for words in ("gave no verdict", "was cut off"))
+    assert "HTTP 400" in outcomes["too_long"].error

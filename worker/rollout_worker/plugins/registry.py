@@ -1,24 +1,32 @@
-"""Loads all the code that a config names, and owns its threads and processes."""
+"""Loads all the code that a config names, and owns its threads, processes and connections."""
 
 import asyncio
 import contextlib
 import functools
 import traceback
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
 
 from rollout_schemas.records import UNKNOWN_TOOL
-from rollout_worker.config import Config, ToolConfig
-from rollout_worker.errors import SetupError
+from rollout_worker.config import Config, RewardConfig, ToolConfig
+from rollout_worker.errors import SetupError, explain
+from rollout_worker.logs import Redactor
+from rollout_worker.plugins.endpoint import Endpoint, EndpointOptions
 from rollout_worker.plugins.environments import EnvironmentType
 from rollout_worker.plugins.host import Source
+from rollout_worker.plugins.http_reward import HttpReward
+from rollout_worker.plugins.judge import Judge, JudgeOptions
 from rollout_worker.plugins.loading import is_async, load_function, load_target
-from rollout_worker.plugins.outcomes import describe
+from rollout_worker.plugins.outcomes import PluginFailure, describe
 from rollout_worker.plugins.processes import ProcessPool
 from rollout_worker.plugins.rewards import Reward, async_reward
 from rollout_worker.plugins.schema import tool_schema
 from rollout_worker.plugins.threads import Threads
 from rollout_worker.plugins.tools import Tool, start_tool
+
+Options = TypeVar("Options", bound=EndpointOptions)
 
 # Threads that one plugin may lose to calls that never return, beyond one for each rollout.
 _SPARE_THREADS = 256
@@ -28,6 +36,7 @@ class Plugins:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._pools: list[ProcessPool] = []
+        self._endpoints: list[Endpoint] = []
         self.tools: dict[str, Tool] = {}
         self.environments: dict[str, EnvironmentType] = {}
         for name, tool in config.tools.items():
@@ -48,12 +57,13 @@ class Plugins:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        resources: list[ProcessPool | Endpoint] = [*self._pools, *self._endpoints]
         try:
-            for pool in self._pools:
-                await pool.start()
+            for resource in resources:
+                await resource.start()
             yield
         finally:
-            await asyncio.gather(*(pool.close() for pool in self._pools))
+            await asyncio.gather(*(resource.close() for resource in resources))
 
     def _threads(self, name: str) -> Threads:
         return Threads(name, self._config.server.max_inflight + _SPARE_THREADS)
@@ -61,6 +71,10 @@ class Plugins:
     def _pool(self, size: int, sources: dict[str, Source]) -> ProcessPool:
         self._pools.append(ProcessPool(size, self._config.folder, sources))
         return self._pools[-1]
+
+    def _endpoint(self, options: EndpointOptions, reward: RewardConfig) -> Endpoint:
+        self._endpoints.append(Endpoint(options, reward, Redactor(self._config.secrets)))
+        return self._endpoints[-1]
 
     def _load_tool(self, name: str, tool: ToolConfig) -> Tool:
         max_chars = self._config.rollout.max_tool_output_chars
@@ -82,7 +96,12 @@ class Plugins:
         sources: dict[str, Source] = {}
         for name, reward in config.rewards.items():
             with _blaming(f"rewards.{name}"):
-                if reward.target and is_async(_called(load_target(reward.target, config.folder))):
+                if reward.builtin == "judge":
+                    options = _checked(JudgeOptions, reward)
+                    rewards[name] = Judge(self._endpoint(options, reward), options)
+                elif reward.builtin == "http":
+                    rewards[name] = HttpReward(self._endpoint(_checked(EndpointOptions, reward), reward))
+                elif reward.target and is_async(_called(load_target(reward.target, config.folder))):
                     function = load_function(reward.target, config.folder, reward.options)
                     rewards[name] = async_reward(function, reward.timeout_s)
                 else:
@@ -94,6 +113,15 @@ class Plugins:
                 timeout_s = config.rewards[name].timeout_s
                 rewards[name] = functools.partial(pool.call, f"rewards.{name}", timeout_s=timeout_s)
         return rewards
+
+
+def _checked(model: type[Options], reward: RewardConfig) -> Options:
+    if "api_key" in reward.options or "timeout_s" in reward.options:
+        raise PluginFailure("api_key and timeout_s go beside builtin, not in options")
+    try:
+        return model.model_validate(reward.options)
+    except ValidationError as error:
+        raise PluginFailure(f"options.{explain(error, model)[1]}") from None
 
 
 def _called(loaded: Any) -> Any:

@@ -1,13 +1,14 @@
 import pytest
 from aiohttp import web
 
+from rollout_metrics.determinism import check_determinism
 from rollout_worker.commands.doctor import examine
 from rollout_worker.config import load_config
 from tests.backends.responses_servers import GymResponses, HostedResponses, VllmResponses
 from tests.backends.scripts import PausableServer, failing
 from tests.backends.sglang_server import SglangServer
 from tests.support import tokenizer
-from tests.support.fake_server import Say, hang
+from tests.support.fake_server import Say, hang, http_error
 from tests.support.harness import ADD, command, target, write_config
 from tests.support.tiny_model import cached_tool_caller
 
@@ -37,9 +38,9 @@ async def server(start_server):
 def doctor(tmp_path, server, capsys):
     """Returns the lines that were printed, by verdict."""
 
-    async def run(servers=None, **options):
+    async def run(servers=None, reward_runs=3, **options):
         path = write_config(tmp_path, servers or [server], **options)
-        passed = await examine(load_config(path, environ={}))
+        passed = await examine(load_config(path, environ={}), reward_runs)
         lines = capsys.readouterr().out.splitlines()
         found = {
             key: "\n".join(line for line in lines if line.startswith(key)) for key in ("ok", "warn", "FAIL")
@@ -57,6 +58,7 @@ async def test_a_sound_set_up_passes_every_check_and_writes_nothing(doctor, tmp_
     for words in (
         "loaded add, position",
         "they extend the sampled ids after <|im_end|>\n",
+        "rewards.position: the same values in 3 runs",
         "can be written",
         "up, with a context of 4096",
         "its tokenizer matches ours",
@@ -231,3 +233,131 @@ async def test_with_no_backend_the_command_checks_the_local_model(tmp_path):
     assert code == 0, output
     for words in ("its tokenizer matches ours", "ids and logprobs arrive", "logprobs are raw"):
         assert words in output
+
+
+REWARDS = """
+import itertools
+
+drifts, flakes = itertools.count(), itertools.count()
+
+
+async def drifting(completions):
+    return [next(drifts) / 4, 0, 0, 1]
+
+
+async def flaky(completions):
+    return [1 / (next(flakes) != 1)] * 4
+
+
+async def broken(completions):
+    raise OSError("no sandbox")
+
+
+async def needs_tests(completions, tests):
+    return [len(item) for item in tests]
+
+
+async def looks_up_tests(completions, **data):
+    return [len(item) for item in data["tests"]]
+
+
+async def never_applies(completions):
+    return [None] * 4
+"""
+
+
+def rewards(*names):
+    return {"code": REWARDS, "rewards": {name: target(name) for name in names}}
+
+
+async def test_a_reward_whose_values_differ_gets_a_warning_with_the_spread(doctor):
+    found = await doctor(reward_runs=5, **rewards("drifting", "position"))
+
+    assert found["warn"] == (
+        "warn rewards.drifting: 1 of 4 completions changed over 5 runs, by up to 1, where their means differ "
+        "by up to 1. Seed its randomness, and let it depend on no clock, set order or earlier call"
+    )
+    assert "rewards.position: the same values in 5 runs" in found["ok"]
+
+
+async def test_a_reward_that_always_fails_fails_and_one_that_sometimes_does_is_a_warning(doctor):
+    found = await doctor(**rewards("broken", "flaky"))
+
+    assert found["FAIL"].endswith(
+        "broken: it fails on made-up answers to a made-up task: OSError: no sandbox"
+    )
+    assert "flaky: 4 of 12 scores failed" in found["warn"] and "ZeroDivisionError" in found["warn"]
+
+
+async def test_one_run_only_tries_a_reward_and_none_skips_it(doctor):
+    assert "rewards.drifting: it runs" in (await doctor(reward_runs=1, **rewards("drifting")))["ok"]
+    assert (await doctor(reward_runs=0, **rewards("broken")))["FAIL"] == ""
+
+
+async def test_a_reward_that_lacks_data_or_does_not_apply_is_no_failure(doctor):
+    found = await doctor(**rewards("needs_tests", "looks_up_tests", "never_applies"))
+
+    assert found["FAIL"] == ""
+    assert found["warn"].count("'tests'). Name a file that has it in [tasks.NAME]") == 2
+    assert "never_applies: not checked: it does not apply" in found["warn"]
+
+
+async def test_a_reward_gets_the_data_of_the_first_task_that_uses_it(doctor, tmp_path):
+    (tmp_path / "sums.jsonl").write_text('{"q": "1 + 1?", "answer": 2}\n{"q": "2 + 2?", "answer": 4}\n')
+    (tmp_path / "code.jsonl").write_text('{"prompt": "Sort.", "tests": ["a"]}\n')
+    tasks = {
+        "sums": {"path": "sums.jsonl", "prompt_column": "q", "rewards": ["same"]},
+        "code": {"path": "code.jsonl"},
+    }
+    used = {"same": {"builtin": "exact_match"}, "tested": target("needs_tests")}
+    found = await doctor(code=REWARDS, rewards=used, tasks=tasks, scoring={"processes": 1})
+
+    assert (found["warn"], found["FAIL"]) == ("", "")
+    assert f"tasks.sums: {tmp_path}/sums.jsonl holds 2 tasks" in found["ok"]
+    assert f"same: the same values in 3 runs, on made-up answers to {tmp_path}/sums.jsonl:1" in found["ok"]
+    assert f"tested: the same values in 3 runs, on made-up answers to {tmp_path}/code.jsonl:1" in found["ok"]
+
+
+async def test_task_files_that_cannot_be_used_fail_and_rewards_are_still_checked(doctor, tmp_path):
+    (tmp_path / "torn.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n{"prompt": \n')
+    (tmp_path / "typo.jsonl").write_text('{"prompt": "a", "rewards": ["positon"]}\n')
+    found = await doctor(tasks={name: {"path": f"{name}.jsonl"} for name in ("torn", "typo", "absent")})
+
+    torn, typo, absent = found["FAIL"].splitlines()
+    assert "torn.jsonl:3" in torn and "absent.jsonl" in absent
+    assert "typo.jsonl:1" in typo and "did you mean 'position'?" in typo
+    assert "rewards.position: the same values" in found["ok"]
+
+
+@pytest.mark.parametrize(
+    ("script", "verdict", "words"),
+    [
+        (
+            lambda ask: web.json_response([ask.number, 0, 0, 0]),
+            "warn",
+            "Have the service seed its randomness",
+        ),
+        (
+            lambda _: http_error(422, "tests is required"),
+            "warn",
+            "lack of data (HTTP 422: tests is required)",
+        ),
+        (lambda _: http_error(401, "bad key"), "FAIL", "HTTP 401: bad key"),
+    ],
+)
+async def test_a_remote_reward_is_really_called(doctor, start_server, script, verdict, words):
+    service = await start_server(script)
+    remote = {"builtin": "http", "options": {"url": f"{service.url}/v1/completions"}}
+
+    assert words in (await doctor(rewards={"remote": remote}))[verdict]
+
+
+def test_determinism_tells_noise_and_gaps_from_rounding_in_any_unit():
+    report = check_determinism([[1.0, 0.5, None, 0.0, None], [1.0 + 1e-9, 0.75, None, 0.0, 0.5]])
+
+    assert (report.unstable, report.max_spread, report.sometimes_missing) == ((1, 4), 0.25, 1)
+    assert report.signal == pytest.approx(1)
+    assert not check_determinism([[1e-9], [2e-9]]).is_deterministic
+    assert check_determinism([[float("inf"), 0], [float("nan"), 0]]).is_deterministic
+    with pytest.raises(ValueError, match="two or more runs"):
+        check_determinism([[1, 2]])

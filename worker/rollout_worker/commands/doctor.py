@@ -10,6 +10,7 @@ from rich.text import Text
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.app import backends_of, raise_file_limit, reply_roles
 from rollout_worker.backends.pool import ServerPool
+from rollout_worker.commands.reward_checks import RewardChecks, read_first_tasks
 from rollout_worker.commands.server_checks import Finding, ServerChecks
 from rollout_worker.config import Config
 from rollout_worker.errors import SetupError
@@ -40,15 +41,12 @@ class _Report:
             self.add(Finding("FAIL", subject, str(error)))
 
 
-async def examine(config: Config) -> bool:
+async def examine(config: Config, reward_runs: int = 3) -> bool:
     """Return whether nothing failed. One failure does not keep the other checks from running."""
     report = _Report(Redactor(config.secrets))
     plugins = model = None
     with report.failing_as("tools and rewards"):
         plugins = Plugins(config)
-        async with plugins.running():
-            names = ", ".join([*plugins.tools, *plugins.environments, *plugins.rewards])
-            report.add(Finding("ok", "tools and rewards", f"loaded {names}"))
     with report.failing_as("chat template"):
         model = Model(config, reply_roles(plugins) if plugins else [])
         for finding in _template_findings(config, model, plugins):
@@ -56,6 +54,16 @@ async def examine(config: Config) -> bool:
     if model is None:
         with contextlib.suppress(SetupError):
             model = Model(config, [])  # enough to check the servers with
+    tasks, task_findings = read_first_tasks(config, plugins)
+    for finding in task_findings:
+        report.add(finding)
+    if plugins:
+        with report.failing_as("tools and rewards"):
+            async with plugins.running():
+                names = ", ".join([*plugins.tools, *plugins.environments, *plugins.rewards])
+                report.add(Finding("ok", "tools and rewards", f"loaded {names}"))
+                async for finding in RewardChecks(config, plugins, model, tasks).findings(reward_runs):
+                    report.add(finding)
     for finding in _machine_findings(config):
         report.add(finding)
     has_tools = plugins is not None and "tool" in reply_roles(plugins)

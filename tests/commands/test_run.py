@@ -8,6 +8,7 @@ import pytest
 from rollout_schemas import RolloutGroup, from_json, to_samples
 from tests.support.fake_server import hang, http_error, tool_call
 from tests.support.harness import ADD, COMMAND, assert_exact, command, until, write_config
+from tests.tasks.files import parquet, table
 
 ROWS = [
     {"prompt": "slow é", "answer": "5", "n": 2},
@@ -66,6 +67,19 @@ async def test_run_writes_groups_in_the_tasks_order_and_prints_a_summary(run, se
     assert not (tmp_path / "rollout-data").exists()
 
 
+async def test_a_table_with_a_named_prompt_column_is_rolled_out_and_scored(server, tmp_path):
+    server.script = "18"
+    write_config(tmp_path, [server], rewards={"exact": {"builtin": "exact_match"}})
+    rows = [{"Text": f"q{answer}", "Answer": f"So; it is\n#### {answer}"} for answer in (18, 19)]
+    (tmp_path / "t.csv").write_text("My tasks\n" + table(*rows, delimiter=";"))
+    code, _ = await command("run", "t.csv", "--prompt-column", "text", "-o", "out/groups.jsonl", cwd=tmp_path)
+    found = [
+        (group.task_id, group.prompt[0]["content"], group.metrics["reward_mean"])
+        for group in written(tmp_path)
+    ]
+    assert (code, found) == (0, [("t.csv:3", "q18", 1), ("t.csv:5", "q19", 0)])
+
+
 async def test_more_tasks_than_may_be_pending_all_run(run, tmp_path):
     tasks = "".join(json.dumps({"prompt": str(number), "n": 1}) + "\n" for number in range(40))
     assert (await run(tasks, server={"max_pending_groups": 3}))[0] == 0
@@ -90,6 +104,11 @@ async def test_a_run_in_which_nothing_is_scored_fails_and_says_why(run, server, 
             "tasks.jsonl:3: rewards: 'positon' is not configured; did",
         ),
         ('{"prompt": "x", "group_id": "a"}\n' * 2, "tasks.jsonl:2: group_id 'a' is also on tasks.jsonl:1"),
+        pytest.param(
+            parquet(prompt=["a", "b"], tools=[[], [{"type": "function", "function": {"name": "search"}}]]),
+            "tasks.jsonl:2: tools: 'search' is not configured",
+            id="a schema of an unknown tool",
+        ),
         ("\n", "tasks.jsonl holds no task"),
     ],
 )

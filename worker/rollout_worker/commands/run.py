@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,10 +23,14 @@ _MAX_WAITING_GROUPS = 4096
 
 
 async def run_tasks(
-    config: Config, tasks_path: Path, out_path: Path, prompt_column: str | None = None
+    config: Config,
+    tasks_path: Path,
+    out_path: Path,
+    prompt_column: str | None = None,
+    data_columns: Collection[str] = (),
 ) -> bool:
     """Return whether any group could be scored."""
-    with TaskFile(tasks_path, prompt_column) as tasks:
+    with TaskFile(tasks_path, prompt_column, data_columns=data_columns) as tasks:
         if out_path.exists() and out_path.samefile(tasks_path):
             raise SetupError(f"--out {out_path} is the task file; choose another")
         return await _run(config, tasks, out_path)

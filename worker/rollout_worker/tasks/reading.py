@@ -1,42 +1,68 @@
-"""Reads a task file into requests. A row that cannot be used is named by file and line."""
+"""Reads a task file of any format into requests. A row that cannot be used is named by file and line."""
 
-from collections.abc import Generator
+import io
+import itertools
+from collections.abc import Collection, Generator
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from pydantic import ValidationError
+from rollout_worker.errors import SetupError
+from rollout_worker.tasks.json_rows import json_rows
+from rollout_worker.tasks.parquet_rows import parquet_rows
+from rollout_worker.tasks.row_forms import RowForms
+from rollout_worker.tasks.rows import BadRow, NumberedRows, Row
+from rollout_worker.tasks.table_rows import table_rows
+from rollout_worker.text_files import as_text, open_bytes
 
-from rollout_schemas import GroupRequest
-from rollout_schemas.codec import parse_untrusted_json
-from rollout_worker.errors import SetupError, explain
-from rollout_worker.text_files import open_text
+_PARQUET_MAGIC = b"PAR1"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
+    b"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or use gzip",
+    b"\xfd7zXZ": "packed with xz; unpack it, or use gzip",
+    b"BZh9": "packed with bzip2; unpack it, or use gzip",
+    b"ARROW1": "an Arrow file; save it as Parquet",
+    b"\xff\xff\xff\xff": "an Arrow stream; save it as Parquet",
+    b"version https://git-lfs": "only a Git LFS pointer; fetch the file with `git lfs pull`",
+}
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+_TABLE_ENDINGS = (".csv", ".tsv")
+_START_CHARS = 4096
 
 
-def read_requests(path: Path, prompt_column: str | None) -> Generator[tuple[int, dict[str, Any]]]:
-    """Each line is a request. Keys that a request does not have, such as `answer`, go into its `data`."""
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if text := line.strip().removeprefix("\ufeff"):  # joined files have a mark at each seam
-                place = f"{path}:{number}"
-                try:
-                    yield number, _request(parse_untrusted_json(text), prompt_column or "prompt")
-                except ValidationError as error:
-                    raise SetupError(f"{place}: {explain(error, GroupRequest)[1]}") from None
-                except ValueError as error:
-                    raise SetupError(f"{place}: {error}; each line must be one JSON object") from None
+def read_requests(
+    path: Path, prompt_column: str | None, data_columns: Collection[str], spool_dir: Path | None
+) -> Generator[tuple[int, Row], None, None]:
+    """Yield each row's line, and the fields of its request."""
+    forms = RowForms(path, prompt_column, data_columns)
+    try:
+        for line, row in _rows(path, prompt_column, spool_dir):
+            try:
+                fields = forms.fields_of(row)
+            except ValueError as error:
+                raise BadRow(line, str(error)) from None
+            yield line, fields
+    except BadRow as error:
+        raise SetupError(f"{path}:{error.line}: {error}") from None
 
 
-def _request(row: Any, prompt_column: str) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise ValueError(f"found a {type(row).__name__}")
-    row["prompt"] = row.pop(prompt_column, None)
-    fields = {
-        key: value for key, value in row.items() if key in GroupRequest.model_fields and value is not None
-    }
-    columns = {key: value for key, value in row.items() if key not in GroupRequest.model_fields}
-    if isinstance(data := fields.get("data", {}), dict):
-        fields["data"] = columns | data
-    if type(fields.get("task_id")) is int:
-        fields["task_id"] = str(fields["task_id"])
-    GroupRequest.model_validate(fields)
-    return fields
+def _rows(path: Path, prompt_column: str | None, spool_dir: Path | None) -> NumberedRows:
+    with open_bytes(path) as raw:
+        start = raw.peek(32)
+        for magic, complaint in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise SetupError(f"{path} is {complaint}")
+        ending = Path(path.name.lower().removesuffix(".gz")).suffix
+        if start.startswith(_PARQUET_MAGIC) or ending == ".parquet":
+            yield from parquet_rows(raw, path, spool_dir)
+        else:
+            with as_text(raw, path) as file:
+                yield from _text_rows(file, ending, prompt_column)
+
+
+def _text_rows(file: TextIO, ending: str, prompt_column: str | None) -> NumberedRows:
+    start = file.read(_START_CHARS)
+    opens_as_json = start.lstrip().startswith('{"' if ending in _TABLE_ENDINGS else ("{", "["))
+    if opens_as_json or ending in _JSON_ENDINGS:
+        return json_rows(file, start)
+    return table_rows(itertools.chain(io.StringIO(start + file.readline()), file), prompt_column)

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +17,7 @@ import msgspec
 from rollout_schemas import GroupRequest
 from rollout_worker.errors import SetupError
 from rollout_worker.tasks.reading import read_requests
+from rollout_worker.tasks.rows import Row
 
 
 class Task(NamedTuple):
@@ -27,29 +28,38 @@ class Task(NamedTuple):
 class TaskFile:
     """Opening it checks every row, and raises `SetupError`. Use it from one thread at a time.
 
+    `data_columns` go into `data` even though a request has a field of that name.
     `fingerprint` depends on the tasks and their order, and not on the file's name, format or layout.
     """
 
-    def __init__(self, path: Path, prompt_column: str | None = None, spool_dir: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        prompt_column: str | None = None,
+        spool_dir: Path | None = None,
+        data_columns: Collection[str] = (),
+    ) -> None:
         self.path = path
         self._offsets = array("Q", [0])
         self._lines = array("Q")
         try:
             with contextlib.ExitStack() as unless_read:
                 self._spool = unless_read.enter_context(tempfile.TemporaryFile(dir=spool_dir))
-                self.fingerprint = self._fill(prompt_column)
+                with contextlib.closing(
+                    read_requests(path, prompt_column, data_columns, spool_dir)
+                ) as requests:
+                    self.fingerprint = self._fill(requests)
                 unless_read.pop_all()
         except OSError as error:
             folder = spool_dir or tempfile.gettempdir()
             raise SetupError(f"{path}: its tasks cannot be copied to {folder}: {error.strerror}") from None
 
-    def _fill(self, prompt_column: str | None) -> str:
+    def _fill(self, requests: Iterable[tuple[int, Row]]) -> str:
         digest, in_order = hashlib.sha256(), msgspec.json.Encoder(order="sorted")
-        with contextlib.closing(read_requests(self.path, prompt_column)) as requests:
-            for line, fields in requests:
-                digest.update(in_order.encode(fields))
-                self._offsets.append(self._offsets[-1] + self._spool.write(msgspec.json.encode(fields)))
-                self._lines.append(line)
+        for line, fields in requests:
+            digest.update(in_order.encode(fields))
+            self._offsets.append(self._offsets[-1] + self._spool.write(msgspec.json.encode(fields)))
+            self._lines.append(line)
         if not self._lines:
             raise SetupError(f"{self.path} holds no task")
         self._spool.flush()

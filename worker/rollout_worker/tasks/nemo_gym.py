@@ -1,0 +1,83 @@
+"""Turns NeMo Gym's `responses_create_params`, a call to the Responses API, into a request's fields."""
+
+from typing import Any
+
+from rollout_worker.tasks.rows import Row, without_nulls
+
+_SAMPLING_NAMES = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "max_tokens"}
+# Each stands for text that a server keeps, without which the prompt would be another one.
+_STORED_ELSEWHERE = ("previous_response_id", "conversation", "prompt")
+
+
+def request_fields(params: Any) -> Row:
+    """Raises `ValueError`."""
+    if not isinstance(params, dict) or not params.get("input"):
+        raise ValueError("must be an object with an input")
+    params = without_nulls(params)
+    for key in _STORED_ELSEWHERE:
+        if params.get(key):
+            raise ValueError(f"{key} refers to text that the file does not hold; put that text in input")
+    system = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
+    fields: Row = {"prompt": system + _messages(params["input"])}
+    if sampling := {ours: params[theirs] for theirs, ours in _SAMPLING_NAMES.items() if theirs in params}:
+        fields["sampling"] = sampling
+    if params.get("tool_choice") == "none":
+        fields["tools"] = []
+    elif "tools" in params:
+        fields["tools"] = params["tools"]
+    if params.get("metadata"):
+        fields["data"] = {"metadata": params["metadata"]}
+    return fields
+
+
+def _messages(items: Any) -> list[Row]:
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    if not isinstance(items, list):
+        raise ValueError("input must be text or a list")
+    messages: list[Row] = []
+    for index, item in enumerate(items):
+        try:
+            _add(messages, without_nulls(item))
+        except KeyError as error:
+            raise ValueError(f"input.{index} has no {error}") from None
+        except ValueError as error:
+            raise ValueError(f"input.{index}: {error}") from None
+    return messages
+
+
+def _add(messages: list[Row], item: Any) -> None:
+    """One assistant turn is several items there: its reasoning, its text, and each of its calls."""
+    if not isinstance(item, dict):
+        raise ValueError("must be an object")
+    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    match item.get("type", "message"):
+        case "message" if item["role"] == "assistant" and last and not last["content"]:
+            last["content"] = _text(item["content"])
+        case "message":
+            messages.append({"role": item["role"], "content": _text(item["content"])})
+        case "reasoning":
+            thought = _text(item.get("content") or item.get("summary", ""))
+            messages.append({"role": "assistant", "content": "", "reasoning_content": thought})
+        case "function_call":
+            if not last:
+                messages.append({"role": "assistant", "content": ""})
+            function = {"name": item["name"], "arguments": item.get("arguments", {})}
+            call = {"id": item["call_id"], "type": "function", "function": function}
+            messages[-1].setdefault("tool_calls", []).append(call)
+        case "function_call_output":
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": _text(item["output"])}
+            )
+        case other:
+            raise ValueError(f"an item of type {other!r} has no form as a chat message")
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    raise ValueError("only text can be part of a prompt")

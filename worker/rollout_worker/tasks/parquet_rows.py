@@ -1,0 +1,107 @@
+"""Streams rows out of Parquet, as the values that JSON has."""
+
+import contextlib
+import datetime
+import gzip
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from rollout_schemas.codec import parse_untrusted_json
+from rollout_worker.errors import SetupError
+from rollout_worker.tasks.rows import BadRow, NumberedRows, Row
+from rollout_worker.text_files import Bytes
+
+_Convert: TypeAlias = Callable[[Any], Any]
+
+_BATCH_ROWS = 256
+_BUFFER_BYTES = 2**20
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def parquet_rows(raw: Bytes, path: Path, spool_dir: Path | None) -> NumberedRows:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise SetupError(
+            f"{path}: reading Parquet needs pyarrow: pip install 'rollout-worker[parquet]'"
+        ) from None
+    try:
+        with _seekable(raw, spool_dir) as source:
+            # By default a whole row group is held, and that is often the whole file.
+            yield from _rows(pyarrow.parquet.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False))
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        raise SetupError(f"{path}: cannot be read as Parquet: {error}") from None
+
+
+@contextlib.contextmanager
+def _seekable(raw: Bytes, spool_dir: Path | None) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, and gzip seeks backwards by starting again."""
+    if not isinstance(raw, gzip.GzipFile) and raw.seekable():
+        yield raw
+        return
+    with tempfile.TemporaryFile(dir=spool_dir) as copy:
+        shutil.copyfileobj(raw, copy)
+        yield copy
+
+
+def _rows(file: Any) -> NumberedRows:
+    columns = {
+        field.name: _converter(field.type)
+        for field in file.schema_arrow
+        if not _PANDAS_INDEX.fullmatch(field.name)
+    }
+    batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+    for number, stored in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        row: Row = {}
+        for name, convert in columns.items():
+            try:
+                row[name] = convert(stored[name])
+            except ValueError as error:
+                raise BadRow(number, f"{name}: {error}") from None
+        if any(value is not None for value in row.values()):
+            yield number, row
+
+
+def _converter(kind: Any) -> _Convert:
+    convert = _converter_of_present(kind)
+    return lambda value: None if value is None else convert(value)
+
+
+def _converter_of_present(kind: Any) -> _Convert:
+    from pyarrow import types
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_untrusted_json
+    kind = getattr(kind, "storage_type", kind)
+    if types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        # A struct has every key that any row uses; a null marks one that this row did not have.
+        return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
+    if types.is_map(kind):
+        convert_item = _converter(kind.item_type)
+        return lambda pairs: {str(_scalar(key)): convert_item(item) for key, item in pairs}
+    if types.is_nested(kind) or types.is_fixed_size_list(kind):
+        convert_item = _converter(kind.value_type)
+        return lambda items: [convert_item(item) for item in items]
+    return _scalar
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"{value} is not allowed; write null")
+        return value
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            raise ValueError("holds bytes that are not text; remove the column") from None
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

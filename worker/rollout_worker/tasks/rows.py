@@ -1,0 +1,40 @@
+"""What the readers of all formats share."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+Row: TypeAlias = dict[str, Any]
+NumberedRows: TypeAlias = Iterator[tuple[int, Row]]
+
+# As for a request over HTTP. It also bounds what a quote that is never closed can swallow.
+MAX_ROW_CHARS = 32 * 2**20
+
+NEMO_GYM_COLUMN = "responses_create_params"
+USUAL_PROMPT_COLUMNS = ("question", "problem")
+
+
+class BadRow(Exception):
+    """`line` counts from 1; in Parquet it is the row's number."""
+
+    def __init__(self, line: int, complaint: str) -> None:
+        super().__init__(complaint)
+        self.line = line
+
+
+def plain_name(column: str) -> str:
+    """` Task ID ` is `task_id`."""
+    return "_".join(re.findall(r"[^\s\ufeff\u200b-]+", column.lower()))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each table every key that any other has, and JSON exported from it keeps that padding."""
+    return (
+        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+    )
+
+
+def no_prompt_complaint(columns: list[str], wanted: str | None) -> str:
+    listed = ", ".join(repr(name[:40]) for name in columns[:30]) or "none"
+    problem = f"no column is named {wanted!r}" if wanted else "no column is clearly the prompt"
+    return f"{problem}; the columns are {listed}. Name one with --prompt-column (prompt_column in the config)"

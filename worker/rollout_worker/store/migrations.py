@@ -56,6 +56,28 @@ _STEPS = (
     """,
     """
     CREATE TABLE recent (kind TEXT, seq INTEGER, value BLOB NOT NULL, PRIMARY KEY (kind, seq));
+
+    -- The task feed. `file` is the NAME of [tasks.NAME], and `task` is an index into it.
+    CREATE TABLE feed_tickets (
+        file TEXT,
+        draw INTEGER,
+        task INTEGER NOT NULL,
+        tries INTEGER NOT NULL,
+        group_id TEXT UNIQUE,
+        PRIMARY KEY (file, draw)
+    ) WITHOUT ROWID;
+    CREATE TABLE feed_outcomes (
+        file TEXT, outcome TEXT, count INTEGER NOT NULL, PRIMARY KEY (file, outcome)
+    ) WITHOUT ROWID;
+    CREATE TABLE feed_ratings (
+        file TEXT,
+        task INTEGER,
+        scored_groups INTEGER NOT NULL,
+        reward REAL NOT NULL,
+        spread REAL NOT NULL,
+        PRIMARY KEY (file, task)
+    ) WITHOUT ROWID;
+    CREATE TABLE feed_plans (file TEXT PRIMARY KEY, tasks BLOB NOT NULL);
     """,
 )
 

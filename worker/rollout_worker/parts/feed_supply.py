@@ -1,0 +1,62 @@
+"""Notices when the feed's groups do not reach the trainer."""
+
+import logging
+import math
+import time
+from collections import Counter
+
+logger = logging.getLogger(__name__)
+
+_LEAST_LOSSES_TO_STARVE = 16
+_WARNING_INTERVAL_S = 60
+_FIRST_DELAY_S = 0.05
+_LONGEST_DELAY_S = 2.0
+
+
+class Supply:
+    """Follows the run of groups, and of refused rows, since a group was last ready."""
+
+    def __init__(self, groups_per_step: int) -> None:
+        self._limit = max(_LEAST_LOSSES_TO_STARVE, 2 * groups_per_step)
+        self._losses: Counter[str] = Counter()
+        self._failures = 0  # in a row
+        self._delay_s = _FIRST_DELAY_S
+        self._warned_at: dict[str, float] = {}
+
+    @property
+    def is_starved(self) -> bool:
+        return self._losses.total() >= self._limit
+
+    @property
+    def is_failing(self) -> bool:
+        """A failure can take no time at all, so at full speed these would use up the tasks in moments."""
+        return self._failures >= self._limit
+
+    def next_delay_s(self) -> float:
+        delay_s, self._delay_s = self._delay_s, min(2 * self._delay_s, _LONGEST_DELAY_S)
+        return delay_s
+
+    def note(self, outcome: str) -> None:
+        if outcome in ("ready", "filtered"):
+            self._failures, self._delay_s = 0, _FIRST_DELAY_S
+        elif outcome in ("failed", "refused"):
+            self._failures += 1
+        if outcome == "ready":
+            self._losses.clear()
+        elif outcome in ("filtered", "failed", "refused"):
+            self._losses[outcome] += 1
+            if self.is_starved:
+                causes = ", ".join(f"{count} {cause}" for cause, count in self._losses.most_common())
+                self.warn(
+                    "starved",
+                    f"the task feed is starved: none of its last {self._losses.total()} tasks gave the "
+                    f"trainer a group ({causes}). A group is filtered when all its rewards are equal; the "
+                    "reason for a failure is in the log",
+                )
+
+    def warn(self, kind: str, message: str) -> None:
+        """At most once a minute for each kind."""
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -math.inf) >= _WARNING_INTERVAL_S:
+            self._warned_at[kind] = now
+            logger.warning("%s", message)

@@ -1,0 +1,104 @@
+"""The task feed in the store: its position, the draws that are not settled, and the tasks' ratings."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from rollout_worker.store import groups
+from rollout_worker.store.database import Transaction
+from rollout_worker.store.groups import Submission
+
+_POSITIONS = "feed_positions"
+
+
+class Ticket(NamedTuple):
+    """A drawn task that is not settled. `tries` counts its groups, the one that is due or pending too."""
+
+    file: str
+    draw: int
+    task: int
+    tries: int = 1
+
+    @property
+    def group_id(self) -> str:
+        return f"feed:{self.file}:{self.draw}" + (f":{self.tries}" if self.tries > 1 else "")
+
+
+def positions(txn: Transaction) -> bytes | None:
+    saved: bytes | None = txn.get(_POSITIONS)
+    return saved
+
+
+def plan(txn: Transaction, file: str) -> bytes | None:
+    row = txn.execute("SELECT tasks FROM feed_plans WHERE file = ?", (file,)).fetchone()
+    return row[0] if row else None
+
+
+def advance(txn: Transaction, file: str, new_positions: bytes, new_plan: bytes | None) -> None:
+    txn.put(_POSITIONS, new_positions)
+    if new_plan:
+        txn.execute("INSERT OR REPLACE INTO feed_plans VALUES (?, ?)", (file, new_plan))
+
+
+def start_group(txn: Transaction, ticket: Ticket, submission: Submission, max_pending: int) -> None:
+    group_id = ticket.group_id
+    while any(txn.execute("SELECT 1 FROM groups WHERE group_id = ?", (group_id,))):  # a caller posted it
+        group_id += "+"
+    spec = msgspec.structs.replace(submission.spec, group_id=group_id)
+    groups.accept(txn, [submission._replace(spec=spec)], False, max_pending, 0)
+    save(txn, ticket, group_id)
+
+
+def save(txn: Transaction, ticket: Ticket, group_id: str | None) -> None:
+    """With no group, the ticket is due to get another."""
+    txn.execute("INSERT OR REPLACE INTO feed_tickets VALUES (?, ?, ?, ?, ?)", (*ticket, group_id))
+
+
+def ticket_of(txn: Transaction, group_id: str) -> Ticket | None:
+    row = txn.execute("SELECT * FROM feed_tickets WHERE group_id = ?", (group_id,)).fetchone()
+    return Ticket(*row[:4]) if row else None
+
+
+def due_tickets(txn: Transaction) -> list[Ticket]:
+    rows = txn.execute("SELECT * FROM feed_tickets WHERE group_id IS NULL ORDER BY draw, file")
+    return [Ticket(*row[:4]) for row in rows]
+
+
+def count_pending(txn: Transaction) -> int:
+    return int(txn.execute("SELECT count(group_id) FROM feed_tickets").fetchone()[0])
+
+
+def discard(txn: Transaction, ticket: Ticket) -> None:
+    txn.execute("DELETE FROM feed_tickets WHERE file = ? AND draw = ?", ticket[:2])
+
+
+def count_outcome(txn: Transaction, file: str, outcome: str) -> None:
+    txn.execute(
+        "INSERT INTO feed_outcomes VALUES (?, ?, 1)"
+        " ON CONFLICT (file, outcome) DO UPDATE SET count = count + 1",
+        (file, outcome),
+    )
+
+
+def outcomes(txn: Transaction) -> dict[tuple[str, str], int]:
+    return {(file, outcome): count for file, outcome, count in txn.execute("SELECT * FROM feed_outcomes")}
+
+
+def rating(txn: Transaction, ticket: Ticket) -> tuple[int, float, float] | None:
+    row = txn.execute(
+        "SELECT scored_groups, reward, spread FROM feed_ratings WHERE file = ? AND task = ?",
+        (ticket.file, ticket.task),
+    ).fetchone()
+    return tuple(row) if row else None
+
+
+def put_rating(txn: Transaction, ticket: Ticket, values: tuple[int, float, float]) -> None:
+    txn.execute(
+        "INSERT OR REPLACE INTO feed_ratings VALUES (?, ?, ?, ?, ?)", (ticket.file, ticket.task, *values)
+    )
+
+
+def ratings(txn: Transaction, file: str) -> Iterator[tuple[int, int, float, float]]:
+    """Each task and its rating. Read them before the operation ends."""
+    return txn.execute("SELECT task, scored_groups, reward, spread FROM feed_ratings WHERE file = ?", (file,))

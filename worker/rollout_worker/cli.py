@@ -128,14 +128,19 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path(
 
 
 @app.command()
-def doctor(config: ConfigOption = None) -> None:
+def doctor(
+    config: ConfigOption = None,
+    reward_runs: Annotated[
+        int, typer.Option(min=0, max=1000, help="How often to run each reward on one group.")
+    ] = 3,
+) -> None:
     """Check the servers, tokenizer, template, tools and rewards before a run."""
     from rollout_worker.commands.doctor import examine
     from rollout_worker.commands.runtime import run_main
 
     settings = _configure(config, is_quiet=True)
     with _plain_errors(settings):
-        if not run_main(examine(settings)):
+        if not run_main(examine(settings, reward_runs)):
             raise typer.Exit(1)
 
 

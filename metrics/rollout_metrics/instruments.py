@@ -16,6 +16,8 @@ from prometheus_client import (
     generate_latest,
 )
 
+from rollout_metrics.calls import Payload
+from rollout_metrics.channels import Channel
 from rollout_metrics.rolling import RollingRate
 from rollout_schemas.records import FINAL_STATUSES, RolloutCompletion, StopReason
 
@@ -34,6 +36,9 @@ class WorkerMetrics:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._refreshers: list[Callable[[], object]] = []
+        self._views: list[Callable[[], Iterable[Metric]]] = []
+        self.backends = tuple(backends)
+        self.model_channels: dict[str, Channel] = {}  # by backend, where traffic is measured
 
         counter, seconds, gauge = self.counter, self.seconds, self.gauge
 
@@ -79,7 +84,7 @@ class WorkerMetrics:
             self._settled.labels(status)
         for stop_reason in get_args(StopReason):
             self._completions.labels(stop_reason)
-        for backend in backends:
+        for backend in self.backends:
             self._generated.labels(backend)
             self._requests.labels(backend, "ok")
             self._generation_s.labels(backend)
@@ -99,13 +104,23 @@ class WorkerMetrics:
         """For gauges that are worked out only when someone looks."""
         self._refreshers.append(refresh)
 
-    def model_call(self, backend: str, outcome: str, duration_s: float, tokens: int) -> None:
+    def add_view(self, families: Callable[[], Iterable[Metric]]) -> None:
+        """For figures that are kept elsewhere, and only shown here."""
+        self._views.append(families)
+
+    def model_call(
+        self, backend: str, outcome: str, duration_s: float, tokens: int, payload: Payload | None = None
+    ) -> None:
+        """`payload` is given only where there are `model_channels`."""
         self._series(self._requests, backend, outcome).inc()
         if tokens:
             self._series(self._generated, backend).inc(tokens)
             self._token_rate.add(tokens)
-        if outcome in ("ok", "aborted"):
+        if is_answered := outcome in ("ok", "aborted"):
             self._series(self._generation_s, backend).observe(duration_s)
+        if payload is not None:
+            is_error = not is_answered and outcome != "cancelled"
+            self.model_channels[backend].record(payload, tokens, duration_s, is_answered, is_error)
 
     def tokens_recovered(self, tokens: int) -> None:
         if tokens:
@@ -150,6 +165,8 @@ class WorkerMetrics:
         for family in self._registry.collect():
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family
+        for families in self._views:
+            yield from families()
 
     def stats(self) -> dict[str, Any]:
         """The figures that a person would ask for first."""

@@ -5,6 +5,7 @@ safe: each group is given its id before it is sent, and an ack can be repeated.
 """
 
 import asyncio
+import gzip
 import json
 import os
 import time
@@ -39,6 +40,7 @@ _DEFAULT_URL = "http://127.0.0.1:8100"
 _RETRY_DELAY_S = 0.5
 # A caller who waits for a group has no deadline of its own, but the worker gives each rollout one.
 _UNLIMITED_S = 30 * 86400.0
+_SMALLEST_COMPRESSED_BYTES = 1024
 
 
 class WorkerError(Exception):
@@ -113,6 +115,14 @@ class _Attempts(Generic[T]):
             "timeout": httpx.Timeout(timeout_s, read=timeout_s + call.wait_s, pool=None),
         }
 
+    @property
+    def is_worth_compressing(self) -> bool:
+        return len(self.arguments["content"] or "") >= _SMALLEST_COMPRESSED_BYTES
+
+    def compress(self) -> None:
+        self.arguments["content"] = gzip.compress(self.arguments["content"].encode(), compresslevel=1)
+        self.arguments["headers"] = {"Content-Encoding": "gzip"}
+
     def read(self, response: httpx.Response) -> T:
         return from_msgpack(response.content, self._call.reply)
 
@@ -166,7 +176,10 @@ def _http_options(url: str, api_key: str | None) -> dict[str, Any]:
 
 
 class Client:
-    """`api_key` defaults to `ROLLOUT_SERVER__API_KEY`. A request is a `GroupRequest` or a dict."""
+    """`api_key` defaults to `ROLLOUT_SERVER__API_KEY`. A request is a `GroupRequest` or a dict.
+
+    With `compress`, bodies of 1 KiB or more are sent as gzip.
+    """
 
     def __init__(
         self,
@@ -175,9 +188,10 @@ class Client:
         api_key: str | None = None,
         timeout_s: float = 60,
         retry_s: float = 60,
+        compress: bool = False,
     ) -> None:
         self._http = httpx.Client(**_http_options(url, api_key))
-        self._timeout_s, self._retry_s = timeout_s, retry_s
+        self._timeout_s, self._retry_s, self._compresses = timeout_s, retry_s, compress
 
     def __enter__(self) -> Self:
         return self
@@ -245,6 +259,8 @@ class Client:
         if call.known_reply is not None:
             return call.known_reply
         attempts: _Attempts[T] = _Attempts(call, self._timeout_s, self._retry_s)
+        if self._compresses and attempts.is_worth_compressing:
+            attempts.compress()
         while True:
             try:
                 response = self._http.request(**attempts.arguments)
@@ -266,9 +282,10 @@ class AsyncClient:
         api_key: str | None = None,
         timeout_s: float = 60,
         retry_s: float = 60,
+        compress: bool = False,
     ) -> None:
         self._http = httpx.AsyncClient(**_http_options(url, api_key))
-        self._timeout_s, self._retry_s = timeout_s, retry_s
+        self._timeout_s, self._retry_s, self._compresses = timeout_s, retry_s, compress
 
     async def __aenter__(self) -> Self:
         return self
@@ -330,6 +347,8 @@ class AsyncClient:
         if call.known_reply is not None:
             return call.known_reply
         attempts: _Attempts[T] = _Attempts(call, self._timeout_s, self._retry_s)
+        if self._compresses and attempts.is_worth_compressing:
+            await asyncio.to_thread(attempts.compress)
         while True:
             try:
                 response = await self._http.request(**attempts.arguments)

@@ -10,7 +10,9 @@ from starlette.responses import Response
 
 from rollout_schemas import RolloutGroup, to_json, to_msgpack
 from rollout_schemas.codec import parse_untrusted_json
-from rollout_schemas.replies import ErrorDetail, ErrorReply
+from rollout_schemas.replies import Accepted, ErrorDetail, ErrorReply, Lease, LeaseReceipt, SampleList
+from rollout_worker.api.compression import Inflater
+from rollout_worker.api.meter import Reading
 from rollout_worker.errors import Refusal, RefusalCode, explain
 from rollout_worker.plugins.outcomes import encodable
 from rollout_worker.store.groups import StoredGroup
@@ -43,15 +45,20 @@ async def read_json(request: Request) -> Any:
     too_large = Refusal("too_large", f"the body is over {MAX_BODY_BYTES // 2**20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
-    body = bytearray()
+    body, wire_bytes, inflater = bytearray(), 0, Inflater.of(request.headers)
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):
             async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                wire_bytes += len(chunk)
+                body += inflater.inflate(chunk, MAX_BODY_BYTES - len(body)) if inflater else chunk
+                if max(len(body), wire_bytes) > MAX_BODY_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal("request_timeout", "the body did not arrive in time") from None
+    if inflater and wire_bytes:
+        inflater.finish()
+        if reading := Reading.of(request.scope):
+            reading.payload.request_bytes = len(body)
     try:
         return parse_untrusted_json(bytes(body).removeprefix(codecs.BOM_UTF8).strip() or b"{}")
     except ValueError as error:
@@ -75,13 +82,24 @@ def wants_msgpack(request: Request) -> bool:
 
 
 def for_wire(request: Request, group: StoredGroup) -> RolloutGroup:
+    if reading := Reading.of(request.scope):
+        reading.has_groups()
     return group.for_msgpack() if wants_msgpack(request) else group.decoded()
 
 
 def reply(request: Request, value: object, status: int = 200) -> Response:
+    if reading := Reading.of(request.scope):
+        reading.groups = _groups_in(value)
     if wants_msgpack(request):
         return Response(to_msgpack(value), status, media_type=MSGPACK)
     return Response(to_json(value), status, media_type="application/json")
+
+
+def _groups_in(value: object) -> int:
+    match value:
+        case Lease(groups=items) | LeaseReceipt(group_ids=items) | list(items):
+            return len(items)
+    return int(isinstance(value, RolloutGroup | Accepted | SampleList))
 
 
 def error_reply(refusal: Refusal) -> Response:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import aiohttp
 import msgspec
 
+from rollout_metrics.calls import Payload
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
 from rollout_worker.backends.policy import PolicyState
@@ -205,9 +206,10 @@ class Route:
         pool = self._pool
         version, started_at = pool.policy.version, time.perf_counter()
         outcome, tokens = "cancelled", 0
+        sizes = Payload() if pool.metrics.model_channels else None
         self._dispatched[version] += 1
         try:
-            generation = exchange.read(await server.transport.post(exchange.path, exchange.body))
+            generation = exchange.read(await server.transport.post(exchange.path, exchange.body, sizes))
             outcome, tokens = "aborted" if generation.finish_reason == "abort" else "ok", generation.tokens
         except BackendError as error:
             outcome, tokens = error.kind, error.tokens
@@ -215,7 +217,7 @@ class Route:
         finally:
             self._dispatched[version] -= 1
             self.tokens += tokens
-            pool.metrics.model_call(server.name, outcome, time.perf_counter() - started_at, tokens)
+            pool.metrics.model_call(server.name, outcome, time.perf_counter() - started_at, tokens, sizes)
         server.succeeded()
         generation.policy_spans = pool.policy.spans(generation.server_spans, len(generation.ids), version)
         for span in generation.policy_spans:

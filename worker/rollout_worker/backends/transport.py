@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 import yarl
 
+from rollout_metrics.calls import Payload
 from rollout_worker.backends.exchange import NOT_FOR_TRAINING, BackendError, FailureKind
 from rollout_worker.backends.responses import VLLM_ONLY_FIELDS
 from rollout_worker.config import BackendConfig
@@ -44,9 +45,9 @@ class Transport:
         if config.api_key:
             self._headers["Authorization"] = f"Bearer {config.api_key.get_secret_value()}"
 
-    async def post(self, path: str, body: bytes) -> bytes:
-        """Cancelling this closes the connection, which stops the server's work."""
-        return await self._request("POST", path, body, self._timeout)
+    async def post(self, path: str, body: bytes, sizes: Payload | None = None) -> bytes:
+        """Cancelling this closes the connection, which stops the server's work. A reply fills in `sizes`."""
+        return await self._request("POST", path, body, self._timeout, sizes)
 
     async def get_json(self, path: str) -> Any:
         """For small questions about the server. An answer that is not JSON is None."""
@@ -57,7 +58,12 @@ class Transport:
             return None
 
     async def _request(
-        self, method: str, path: str, body: bytes | None, timeout: aiohttp.ClientTimeout
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        timeout: aiohttp.ClientTimeout,
+        sizes: Payload | None = None,
     ) -> bytes:
         url = self._urls.get(path) or self._urls.setdefault(path, yarl.URL(self._base_url + path))
         try:
@@ -81,6 +87,9 @@ class Transport:
                 self.redact(str(error) or type(error).__name__),
                 was_sent=not isinstance(error, aiohttp.ClientConnectorError),
             ) from None
+        if sizes is not None:
+            sizes.request_bytes = sizes.request_wire_bytes = len(body or b"")
+            sizes.reply_bytes, sizes.reply_wire_bytes = len(payload), _wire_bytes(response) or len(payload)
         if response.status == 200:
             return payload
         message = self.redact(_message_in(payload))[:500]
@@ -92,6 +101,11 @@ class Transport:
             status=response.status,
             retry_after_s=_seconds(response.headers.get("Retry-After")),
         )
+
+
+def _wire_bytes(response: aiohttp.ClientResponse) -> int | None:
+    """aiohttp inflates a reply unseen. Only from 3.13 does it count the bytes of a chunked one."""
+    return response.content_length or getattr(response.content, "total_raw_bytes", None)
 
 
 def _failure_kind(status: int, message: str) -> FailureKind:

@@ -14,7 +14,9 @@ def path(tmp_path):
     return tmp_path / "t"
 
 
-@pytest.mark.parametrize("cell", [json.dumps(CHAT), json.dumps(CHAT, indent=1), repr(CHAT)])
+@pytest.mark.parametrize(
+    "cell", [json.dumps(CHAT), json.dumps(CHAT, indent=1), repr(CHAT), f"[{CHAT[0]}\n {CHAT[1]}]"]
+)
 def test_messages_in_a_cell_are_messages(path, cell):
     assert read(path, table({"prompt": cell, "n": 2})) == [{"prompt": CHAT, "n": 2}]
 

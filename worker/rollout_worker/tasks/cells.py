@@ -28,7 +28,8 @@ def structured(value: Any) -> Any:
     except ValueError as error:
         unreadable = ValueError, SyntaxError, TypeError, MemoryError, RecursionError
         with contextlib.suppress(*unreadable), warnings.catch_warnings(action="ignore"):
-            return parse_untrusted_json(json.dumps(ast.literal_eval(text)))
+            # `datasets` writes a numpy array, which has line breaks where a list has commas.
+            return parse_untrusted_json(json.dumps(ast.literal_eval(text.replace("}\n {", "}, {"))))
         raise ValueError(f"not valid JSON: {error}") from None
 
 

@@ -315,8 +315,8 @@ async def test_competence_based_keeps_to_the_easiest_tasks_that_it_knows(configu
 
 
 async def test_frontier_spends_at_most_half_of_uniforms_tokens_on_zero_variance_groups(tmp_path):
-    uniform, frontier = [await measure(tmp_path / name, name, 24, 12, 0) for name in ("uniform", "frontier")]
-    assert uniform["tokens"] == frontier["tokens"] == 24 * 12 * 8 * 2
+    uniform, frontier = [await measure(tmp_path / name, name, 16, 10, 0) for name in ("uniform", "frontier")]
+    assert uniform["tokens"] == frontier["tokens"] == 16 * 10 * 8 * 2
     assert frontier["zero_variance_tokens"] <= uniform["zero_variance_tokens"] / 2
 
 

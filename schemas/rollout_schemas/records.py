@@ -129,6 +129,7 @@ class RolloutGroup(Record, kw_only=True):
     data: dict[str, Any]
     sampling: dict[str, Any]
     tools: list[str] = []
+    environment: str | None = None
     eval_only: bool = False
     completions: list[RolloutCompletion]
     metrics: dict[str, float | None]

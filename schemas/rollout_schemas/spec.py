@@ -37,6 +37,7 @@ class GroupSpec(msgspec.Struct, frozen=True, kw_only=True):
             data=self.data,
             sampling=self.sampling,
             tools=self.tools,
+            environment=self.environment,
             eval_only=self.eval_only,
             completions=completions,
             metrics=metrics,

@@ -201,3 +201,28 @@ def test_a_family_that_hermes_cannot_read_is_refused_with_the_fix(template, tmp_
 def test_a_tool_format_that_does_not_fit_is_refused(name):
     with pytest.raises(SetupError, match=r"model\.tool_format"):
         ChatFormat(ModelConfig(name=SMOLLM2, tool_format=name), SMOLLM2)
+
+
+ECHO = 'def echo(b: str, a: list = ()):\n    """Say it back."""\n    return b'
+
+
+@pytest.mark.parametrize(
+    ("template", "call"), [("qwen3_5_nothink", QWEN_XML), ("glm4moe", f"{GLM_CALL}<|observation|>")]
+)
+async def test_code_keeps_its_indentation_and_endless_nesting_is_a_bad_call(start_family, template, call):
+    call = call.replace("25", "    x = 1\n")
+    turns = call, call.replace("17", "[" * 1500), "done<|endoftext|>"
+    config = {"code": ECHO, "tools": {"add": target("echo")}, "sampling": {"max_tokens": 3000}}
+    worker, _ = await start_family(template, *turns, **config)
+    first, second, _ = (await worker.roll_out(n=1)).completions[0].turns
+    assert (first.tool_calls[0].result, second.tool_calls[0].failure) == ("    x = 1\n", "bad_call")
+
+
+async def test_trls_reasoning_reward_works_with_inline_reasoning(start_family):
+    reward = {"target": "trl.rewards.format_rewards:think_format_reward"}
+    config = {
+        "rewards": {"inline": reward | {"inline_reasoning": True}, "split": reward},
+        "scoring": {"processes": 1},
+    }
+    worker, _ = await start_family("qwen3", "<think>\nHmm.\n</think>\n\n5<|im_end|>", **config)
+    assert (await worker.roll_out(n=1)).completions[0].rewards == {"inline": 1, "split": 0}

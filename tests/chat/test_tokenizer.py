@@ -93,6 +93,14 @@ def test_ids_past_the_vocabulary_decode_to_nothing(pair):
     assert ours.size == plain.get_vocab_size()
 
 
+def test_indentation_that_is_an_added_token_stays_one_token(tmp_path):
+    document = spec("plain")
+    document["added_tokens"][-1]["content"] = "▁▁"
+    (tmp_path / "tokenizer.json").write_text(json.dumps(document))
+    ours = ChatTokenizer(TokenizerFiles.locate(str(tmp_path)))
+    assert ours.encode(ours.shield("▁▁")).tolist() == [document["added_tokens"][-1]["id"]]
+
+
 def test_added_tokens_that_only_the_config_lists_are_control_tokens(tmp_path):
     document = spec("plain")
     next_id = document["added_tokens"][-1]["id"] + 1

@@ -1,9 +1,9 @@
 import pytest
 
 from rollout_schemas import RolloutGroup, from_json, to_json, to_samples
-from tests.support.fake_server import http_error
+from tests.support.fake_server import hang, http_error
 from tests.support.given_rewards import given_rewards
-from tests.support.harness import command, write_config
+from tests.support.harness import command, target, until, write_config
 
 DATA = [
     {"old": [1, 0, 0, 1], "new": [0, 1, 0, 1]},
@@ -47,6 +47,23 @@ async def test_rescore_shows_which_advantages_change_sign_and_leaves_the_source_
     assert [group.status for group in rescored] == ["delivered", "delivered", "ready", "failed", "failed"]
     assert [sample.advantage for sample in to_samples(rescored[2])] == [0.5, -0.5]
     assert (rescored[0].completions[0].turns, rescored[4]) == (groups[0].completions[0].turns, groups[4])
+
+
+async def test_an_environments_reward_stands_and_a_group_that_was_never_scored_is_left(
+    start_worker, server, tmp_path
+):
+    code = "class Env:\n    def reset(self): pass\n    def get_reward(self): return 10"
+    worker = await start_worker(code=code, environments={"env": target("Env")})
+    await worker.roll_out(environment="env")
+    server.script = lambda ask: hang() if ask.number == 2 else "hello"
+    group_id = await worker.submit()
+    await until(lambda: server.open_requests == 1 and len(server.served) == 3)
+    await worker.client.cancel(group_id)
+    write_config(tmp_path / "new")
+    assert (
+        "0 of 4 rewards change"
+        in (await command("rescore", "rollout-data", "-c", "new/worker.toml", cwd=tmp_path))[1]
+    )
 
 
 async def test_a_bad_source_is_named_and_an_earlier_output_is_kept(groups, tmp_path):

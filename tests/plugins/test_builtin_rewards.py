@@ -21,6 +21,8 @@ async def test_math_compares_as_mathematics(start_worker, server):
         (18, "She makes $18 a day.", 1),
         (18.0, "18", 1),
         (1e-7, "0.0000001", 1),
+        ("1e-3", "0.001", 1),
+        (["4", "5"], "It is 5", 1),
         ("1,200", "1200", 1),
         ("9 * 2 = 18\n#### 18", "It is 18", 1),
         (r"$x^2 + 1$", r"\boxed{1 + x^2}", 1),

@@ -43,7 +43,9 @@ async def test_an_environment_gives_an_observation_tools_and_a_reward(start_work
     worker = await start_worker(
         code=COUNTER, tools=ADD, environments=environments, rewards={"seen": target("prompts_seen")}
     )
-    group = await worker.roll_out("Count.", n=3, environment="counter", data={"start": 5, "unused": 1})
+    group = await worker.roll_out(
+        "Count.", n=3, environment="counter", data={"start": 5, "unused": 1}, tools=["increment", "add"]
+    )
 
     prompt = "Count. It stands at 5."
     assert group.tools == ["add", "increment"] and group.prompt[0]["content"] == "Count."
@@ -247,3 +249,66 @@ async def test_an_environments_figures_reach_the_records_and_never_cost_a_rollou
         "env/health/max": 6,
         "env/health/count": 2,
     }
+
+
+DATABASE = '''
+import asyncio, pathlib, sqlite3, time
+
+class Database:
+    def __init__(self):
+        self._db = sqlite3.connect(":memory:")
+
+    def reset(self, log, slow_s=0):
+        self._log = pathlib.Path(log)
+        self._log.write_text("began")
+        time.sleep(slow_s)
+        self._log.write_text("opened")
+
+    def query(self, hang: bool = False):
+        """Ask the database."""
+        time.sleep(3600 if hang else 0.01)
+        return self._db.execute("SELECT 7").fetchone()[0]
+
+    def get_reward(self):
+        return self.query()
+
+    def close(self):
+        self._log.write_text(self._log.read_text() + ", closed")
+
+
+class Connected:
+    def __init__(self):
+        self._loop = asyncio.get_running_loop()
+
+    async def reset(self):
+        pass
+'''
+
+
+async def test_an_instance_stays_on_one_thread_or_if_all_async_on_the_loop(start_worker, server, tmp_path):
+    server.script = lambda ask: tool_call("query") if ask.turn < 2 else "done"
+    worker = await start_worker(
+        code=DATABASE, environments={"db": target("Database"), "web": target("Connected")}
+    )
+    group = await worker.roll_out(n=8, environment="db", data={"log": str(tmp_path / "log")})
+    assert {call.result for item in group.completions for turn in item.turns for call in turn.tool_calls} == {
+        "7"
+    }
+    assert {item.rewards["db"] for item in group.completions} == {7}
+    assert (await worker.roll_out(environment="web")).status == "delivered"
+
+
+async def test_close_waits_for_a_reset_that_was_left_behind(start_worker, tmp_path):
+    worker = await start_worker(code=DATABASE, environments={"db": target("Database")})
+    group_id = await worker.submit(n=1, environment="db", data={"log": str(tmp_path / "log"), "slow_s": 1.5})
+    await until((tmp_path / "log").exists)
+    await worker.client.cancel(group_id)
+    await until(lambda: (tmp_path / "log").read_text() == "opened, closed")
+
+
+async def test_no_reward_is_read_while_a_call_is_still_changing_the_instance(start_worker, server, tmp_path):
+    server.script = lambda ask: tool_call("query", hang=True) if ask.turn == 0 else "done"
+    worker = await start_worker(code=DATABASE, environments={"db": target("Database", timeout_s=0.5)})
+    group = await worker.roll_out(n=1, environment="db", data={"log": str(tmp_path / "log")})
+    assert "get_reward: an earlier call has not returned" in group.reason
+    assert (tmp_path / "log").read_text() == "opened, closed"

@@ -201,3 +201,34 @@ async def test_a_reward_file_can_import_its_neighbours(start_worker, tmp_path):
 async def test_a_reward_that_cannot_be_loaded_stops_the_start(start_worker, entry, complaint):
     with pytest.raises(SetupError, match=rf"rewards\.mine cannot be loaded: .*{complaint}"):
         await start_worker(rewards={"mine": entry})
+
+
+GREEDY = """
+def ticks_off(prompts, todo, bonus):
+    pairs = zip(prompts, todo)
+    return [len(said) + bonus + len([said.append(0), items.pop()]) + len(items) for said, items in pairs]
+
+def needs_instances(environments, **_):
+    pass
+"""
+
+
+async def test_each_completion_has_its_own_arguments_and_options_win_over_data(start_worker):
+    worker = await start_worker(code=GREEDY, rewards={"r": target("ticks_off", options={"bonus": 10})})
+    group = await worker.roll_out(n=3, data={"todo": ["a", "b", "c"], "bonus": 1000})
+    assert [item.reward for item in group.completions] == [15] * 3
+
+
+async def test_a_reward_that_needs_trls_trainer_is_refused_with_the_way_out(start_worker):
+    with pytest.raises(SetupError, match=r"needs 'environments'.*get_reward"):
+        await start_worker(code=GREEDY, rewards={"r": target("needs_instances")})
+
+
+async def test_a_reward_of_weight_zero_does_not_make_a_completion_scored(start_worker):
+    rewards = {"main": target("planned_async"), "watched": target("position", weight=0)}
+    group = await scored(await start_worker(code=PLANNED, rewards=rewards), "[-1, -1, None]", n=3)
+    assert [(item.reward, item.rewards["watched"]) for item in group.completions] == [
+        (-1, 0),
+        (-1, 1),
+        (None, 2),
+    ]

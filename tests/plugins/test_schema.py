@@ -20,6 +20,9 @@ def plain(city: str, days: int = 3) -> str:
     It comes in two paragraphs,
     and three lines.
 
+    Example:
+        plain("Oslo")
+
     Args:
         city: Where, in a sentence that
             runs on.

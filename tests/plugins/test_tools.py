@@ -236,3 +236,34 @@ async def test_a_turns_calls_run_in_order_and_cannot_change_their_record(start_w
 async def test_a_tool_that_cannot_be_loaded_stops_the_start(start_worker, code, entry, complaint):
     with pytest.raises(SetupError, match=rf"tools\.mine cannot be loaded: .*{complaint}"):
         await start_worker(code=code, tools={"mine": entry})
+
+
+WRAPPED = '''
+import asyncio, functools
+
+def _search(query: str, index: str):
+    """Search."""
+    return index
+
+search = functools.partial(_search, index="train")
+
+@functools.wraps(add)
+def passes_on(**arguments):
+    return add(**arguments)
+
+@functools.wraps(add)
+def runs_it(**arguments):
+    return asyncio.run(add(**arguments))
+'''
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+async def test_wrapped_tools_work_and_bound_keywords_are_not_the_models(start_worker, server, processes):
+    searches = tool_call("search", query="q") + tool_call("search", query="q", index="test")
+    server.script = says(tool_call("passes_on", a=1, b=2) + tool_call("runs_it", a=1, b=2) + searches)
+    tools = {name: target(name, processes=processes) for name in ("search", "passes_on", "runs_it")}
+    group = await (await start_worker(code=WRAPPED, tools=tools)).roll_out(n=1)
+
+    results = [call.result for call in calls_of(group.completions[0])]
+    assert results == ["3", "3", "train", "Error: TypeError: got an unexpected keyword argument 'index'"]
+    assert '"index"' not in server.asks[0].text

@@ -5,6 +5,7 @@ prompts always come from the model's own template.
 """
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,12 @@ from rollout_worker.chat.parsing import Reply, ToolCall, checked_call
 from rollout_worker.chat.template import ToolSchema
 from rollout_worker.chat.tokenizer import ChatTokenizer
 from rollout_worker.errors import SetupError
+
+# Qwen 3.5's and GLM's. `renderers` strips their values, which would take the indentation off code.
+_TAGGED_ARGUMENTS = (
+    re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL),
+    re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL),
+)
 
 
 class _TokenizerView:
@@ -66,10 +73,15 @@ class FamilyParser:
     def parse(self, ids: Int32Array, prompt_tail: Int32Array, tools: list[ToolSchema]) -> Reply:
         if tools and len(ids) and ids[0] == self._call_opener:
             ids = ids[1:]
-        parsed = self._renderer.parse_response(
-            ids.tolist(), tools=tools or None, prompt_ids=prompt_tail.tolist()
-        )
-        calls = [_convert(call) for call in parsed.tool_calls]
+        try:
+            parsed = self._renderer.parse_response(
+                ids.tolist(), tools=tools or None, prompt_ids=prompt_tail.tolist()
+            )
+            calls = [_convert(call) for call in parsed.tool_calls]
+        except (RecursionError, ValueError):  # the model's doing, for which it must not escape its reward
+            text = self._tokenizer.decode(ids)
+            bad_call = ToolCall("", text, "the call is nested too deep, or holds too long a number")
+            return Reply("", None, [bad_call]) if tools else Reply(text, None, [])
         if calls and not tools:
             return Reply(self._tokenizer.decode(ids), None, [])
         return Reply(parsed.content.lstrip("\n"), parsed.reasoning_content, calls)
@@ -79,6 +91,10 @@ def _convert(call: Any) -> ToolCall:
     if call.status not in ("ok", "unknown_tool"):
         name = call.name if isinstance(call.name, str) and call.name.isprintable() else ""
         return ToolCall(name, call.raw, f"the call is malformed ({call.status})")
+    if isinstance(call.arguments, dict):
+        for key, text in (pair for pattern in _TAGGED_ARGUMENTS for pair in pattern.findall(call.raw)):
+            if call.arguments.get(key) == text.strip():
+                call.arguments[key] = text
     # Back through JSON text, because `renderers` lets NaN and lone surrogates in.
     arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments or {})
     return checked_call(call.name if str(call.name).isprintable() else None, arguments, call.raw)

@@ -36,7 +36,7 @@ class ChatTokenizer:
         # Digits pass unchanged through JSON, case filters and normalisers.
         self._secret = str(10**17 + secrets.randbelow(9 * 10**17))
         spec = files.read("tokenizer.json")
-        controls = [token for token in _complete_added_tokens(spec, files) if token["content"].strip()]
+        controls = [token for token in _complete_added_tokens(spec, files) if _is_control(token["content"])]
         self._aliases = {token["content"]: f"~{self._secret}x{i}~" for i, token in enumerate(controls)}
         for token in controls:
             token["special"] = True  # and special tokens are not matched in text
@@ -134,6 +134,11 @@ class ChatTokenizer:
                 spelling = self._encode_plain(char).tolist() if own_id is None else [own_id]
                 ids.extend(i for i in spelling if self._true_ids[i] != _SPELLED_BY_TEXT)
         return np.array(ids, np.int32)
+
+
+def _is_control(added_token: str) -> bool:
+    """Gemma writes indentation as added tokens, with SentencePiece's mark in place of each space."""
+    return bool(added_token.replace("\u2581", " ").strip())
 
 
 def _needs_unk(spec: dict[str, Any]) -> bool:

@@ -72,15 +72,18 @@ async def _raw_scores(group: RolloutGroup, config: Config, plugins: Plugins) -> 
         for index, item in enumerate(group.completions)
         if item.turns and item.stop_reason in ("completed", *TRUNCATING_STOPS)
     }
-    if not scorable:
+    if not scorable or not any(item.rewards for item in group.completions):  # it was stopped before scoring
         return {}
     columns = await run_rewards(plugins.rewards, group.prompt, group.data, list(scorable.values()))
+    for name, reward in config.rewards.items():
+        if group.eval_only and reward.builtin == "length_penalty":
+            columns[name] = ["the group has no token ids"] * len(scorable)
     redact = Redactor(config.secrets)
     scores: dict[int, dict[str, Score]] = {}
     for row, (index, item) in enumerate(scorable.items()):
         # An environment's instance is gone, so the reward that it gave stands.
-        kept = config.environments.keys() & item.rewards.keys()
-        scores[index] = {name: item.reward_errors.get(name, item.rewards[name]) for name in kept}
+        kept = {group.environment} & item.rewards.keys()
+        scores[index] = {name: item.reward_errors.get(name, item.rewards[name]) for name in kept if name}
         for name, column in columns.items():
             scores[index][name] = redact(score) if isinstance(score := column[row], str) else score
     return scores

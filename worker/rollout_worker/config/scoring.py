@@ -24,6 +24,7 @@ class RewardConfig(ScoredConfig):
     target: Target | None = None
     builtin: Literal["math", "exact_match", "regex", "length_penalty", "judge", "http"] | None = None
     api_key: ApiKey | None = None
+    inline_reasoning: bool = False
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

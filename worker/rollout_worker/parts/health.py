@@ -129,7 +129,12 @@ def _measure(scored: list[RolloutCompletion]) -> _Measured:
     logprobs = [turn.generation_logprobs for completion in scored for turn in completion.turns]
     return _Measured(
         rewards=[item.reward for item in scored if item.reward is not None],
-        raw_rewards=[item.raw_reward for item in scored if item.raw_reward is not None],
+        raw_rewards=[
+            value
+            for item in scored
+            for value in (item.raw_reward, *item.rewards.values())
+            if value is not None
+        ],
         advantages=[item.advantage for item in scored if item.advantage is not None],
         lengths=[sum(len(turn.generation_ids) for turn in item.turns) for item in scored],
         logprob_errors=health.rounding_errors(np.concatenate(logprobs)),

@@ -16,9 +16,15 @@ def _final_text(completion: Conversation) -> str:
 
 
 def _gold(answer: Any) -> str:
-    if isinstance(answer, float):
-        return f"{Decimal(repr(answer)).normalize():f}"  # 1e-07 is no LaTeX
-    return str(answer).strip()
+    text = str(answer).strip()
+    return f"{Decimal(text).normalize():f}" if isinstance(answer, float) else text
+
+
+def _golds(answer: Any) -> list[str]:
+    """A list holds several answers, each of which is right."""
+    if isinstance(answer, dict) or answer == []:
+        raise ValueError("data.answer must be text, a number, or a list of them")
+    return [_gold(item) for item in answer] if isinstance(answer, list) else [_gold(answer)]
 
 
 def _require(answers: list[Any] | None) -> list[Any]:
@@ -40,12 +46,18 @@ class Math:
 
     def __call__(self, completions: list[Conversation], answer: list[Any] | None = None) -> list[Value]:
         return [
-            None if gold is None else self._check(self._parse_gold(_gold(gold)), _final_text(completion))
+            None
+            if gold is None
+            else self._check(
+                [item for each in _golds(gold) for item in self._parse_gold(each)], _final_text(completion)
+            )
             for completion, gold in zip(completions, _require(answer), strict=True)
         ]
 
     def _parse_gold(self, gold: str) -> list[Any]:
         gold = gold.rpartition("####")[2].strip()  # GSM8K puts the working first
+        if re.fullmatch(r"[-+]?[\d.]*\d[eE][-+]?\d{1,3}", gold):  # to LaTeX, the e would be Euler's number
+            gold = f"{Decimal(gold):f}"
         has_delimiters = gold.count("$") > 1 or any(mark in gold for mark in ("\\boxed", "\\(", "\\["))
         parsed: list[Any] = self._parse(gold if has_delimiters else f"\\boxed{{{gold}}}")
         if not gold or all(isinstance(item, str) for item in parsed):
@@ -69,7 +81,9 @@ class ExactMatch:
 
     def __call__(self, completions: list[Conversation], answer: list[Any] | None = None) -> list[Value]:
         return [
-            None if gold is None else float(self._fold(_final_text(said).strip()) == self._fold(_gold(gold)))
+            None
+            if gold is None
+            else float(self._fold(_final_text(said).strip()) in map(self._fold, _golds(gold)))
             for said, gold in zip(completions, _require(answer), strict=True)
         ]
 

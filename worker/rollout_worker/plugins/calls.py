@@ -1,11 +1,12 @@
 """The boundary around users' code in the worker's own process: nothing it raises gets past."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import inspect
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from rollout_worker.plugins.outcomes import PluginFailure, PluginTimeout, describe
-from rollout_worker.plugins.threads import Threads
+from rollout_worker.plugins.threads import OwnThread, Threads
 
 T = TypeVar("T")
 
@@ -17,11 +18,12 @@ class Call(Generic[T]):
     """
 
     def __init__(
-        self, function: Callable[[], Any], convert: Callable[[Any], T], threads: Threads | None
+        self, function: Callable[[], Any], convert: Callable[[Any], T], threads: Threads | OwnThread | None
     ) -> None:
         self.future: asyncio.Future[T | PluginFailure]
         if threads:
-            self.future = threads.submit(lambda: _guard(function, convert))
+            loop = asyncio.get_running_loop()
+            self.future = threads.submit(lambda: _guard(function, convert, loop))
         else:
             self.future = asyncio.create_task(_guard_async(function, convert))
 
@@ -49,17 +51,21 @@ class Call(Generic[T]):
         return outcome
 
 
-def _guard(function: Callable[[], Any], convert: Callable[[Any], T]) -> T | PluginFailure:
+def _guard(
+    function: Callable[[], Any], convert: Callable[[Any], T], loop: asyncio.AbstractEventLoop
+) -> T | PluginFailure:
     try:
-        return convert(function())
+        result = function()
+        if inspect.iscoroutine(result):  # as from a plain decorator around an async function
+            return asyncio.run_coroutine_threadsafe(_guard_async(lambda: result, convert), loop).result()
+        return convert(result)
     except BaseException as error:
         return PluginFailure(describe(error))
 
 
-async def _guard_async(
-    function: Callable[[], Awaitable[Any]], convert: Callable[[Any], T]
-) -> T | PluginFailure:
+async def _guard_async(function: Callable[[], Any], convert: Callable[[Any], T]) -> T | PluginFailure:
     try:
-        return convert(await function())
+        result = function()
+        return convert(await result if inspect.iscoroutine(result) else result)
     except BaseException as error:  # SystemExit too, which would otherwise stop the event loop
         return PluginFailure(describe(error))

@@ -1,4 +1,4 @@
-"""Environments: one instance for each rollout, closed exactly once."""
+"""Environments: one instance for each rollout, with one thread for its sync methods, closed exactly once."""
 
 import asyncio
 import copy
@@ -15,7 +15,7 @@ from rollout_worker.plugins.calls import Call
 from rollout_worker.plugins.loading import accepted_keywords, is_async, only_accepted
 from rollout_worker.plugins.outcomes import PluginFailure, Score, as_score, as_text, describe, encodable
 from rollout_worker.plugins.schema import tool_schema
-from rollout_worker.plugins.threads import Threads
+from rollout_worker.plugins.threads import OwnThread, Threads
 from rollout_worker.plugins.tools import Tool, start_tool
 
 logger = logging.getLogger(__name__)
@@ -37,15 +37,23 @@ class EnvironmentType:
     """What is known of an environment's class before any instance exists."""
 
     def __init__(
-        self, name: str, cls: Any, config: EnvironmentConfig, max_chars: int, threads: Threads
+        self,
+        name: str,
+        cls: Any,
+        config: EnvironmentConfig,
+        max_chars: int,
+        make_threads: Callable[[str], Threads],
     ) -> None:
         if not inspect.isclass(cls) or not callable(getattr(cls, "reset", None)):
             raise TypeError("an environment must be a class with a reset method")
         inspect.signature(cls).bind(**config.options)
-        self.name, self.config, self.max_chars, self.threads = name, config, max_chars, threads
+        self.name, self.config, self.max_chars = name, config, max_chars
+        # The spare ones are for closing instances whose own thread has hung.
+        self.threads, self.spare_threads = make_threads(name), make_threads(name)
         self.build = functools.partial(cls, **config.options)
         methods = {key: method for key, method in inspect.getmembers(cls, inspect.isroutine) if key[0] != "_"}
         self.async_methods = {key for key, method in methods.items() if is_async(method)}
+        self.is_all_async = self.async_methods == methods.keys()
         self.reset_keywords = accepted_keywords(methods["reset"])
         self.names_prompt = "prompt" in inspect.signature(methods["reset"]).parameters
         self.gives_reward = "get_reward" in methods
@@ -65,6 +73,7 @@ class Environment:
     def __init__(self, kind: EnvironmentType) -> None:
         self._kind = kind
         self._built: Call[Any] | None = None
+        self._thread: OwnThread | None = None
         self._instance: Any = None
         self._last_call: Call[Any] | None = None
         self.tools = {
@@ -75,7 +84,8 @@ class Environment:
     async def open(self, prompt: list[Message], data: dict[str, Any]) -> str | None:
         """Build and reset the instance. Return its first observation, if it has one."""
         kind = self._kind
-        self._built = Call(kind.build, lambda instance: instance, kind.threads)
+        self._thread = None if kind.is_all_async else OwnThread(kind.threads)
+        self._built = Call(kind.build, lambda instance: instance, self._thread)
         self._instance = await self._wait_for("__init__", self._built)
         arguments = only_accepted(
             {"prompt": prompt, **data} if kind.names_prompt else data, kind.reset_keywords
@@ -104,23 +114,26 @@ class Environment:
             return {}
 
     async def close(self) -> None:
-        """A call that was left behind on a thread gets time to end first, so that what it opens is closed."""
-        if self._built is None or not self._kind.closes:
-            return
-        # An instance that is still being built has to be waited for: there is nothing to close yet.
-        self._instance = await asyncio.shield(self._built.future)
-        if isinstance(self._instance, PluginFailure):
-            return
-        if self._last_call and not self._last_call.future.done():
-            await asyncio.wait([self._last_call.future], timeout=min(1.0, self._kind.config.timeout_s))
         try:
-            await self._call("close", lambda _: None)
+            if self._built and self._kind.closes:
+                # An instance that is still being built has to be waited for: there is nothing to close yet.
+                self._instance = await asyncio.shield(self._built.future)
+                if not isinstance(self._instance, PluginFailure):
+                    # A call that was left behind gets its time first, so that what it opens is closed.
+                    thread = self._thread if await self._is_free() else self._kind.spare_threads
+                    threads = None if "close" in self._kind.async_methods else thread
+                    await self._wait_for("close", Call(self._instance.close, lambda _: None, threads))
         except PluginFailure as failure:
             logger.warning("%s", describe(failure))
+        finally:
+            if self._thread:
+                self._thread.release()
 
     async def _call(self, method: str, convert: Callable[[Any], T], /, *args: Any, **kwargs: Any) -> T:
-        call = Call(lambda: getattr(self._instance, method)(*args, **kwargs), convert, self._threads(method))
-        self._last_call = call
+        threads = await self._place_for(method)
+        self._last_call = call = Call(
+            lambda: getattr(self._instance, method)(*args, **kwargs), convert, threads
+        )
         return await self._wait_for(method, call)
 
     async def _wait_for(self, method: str, call: Call[T]) -> T:
@@ -133,11 +146,21 @@ class Environment:
         def method(**arguments: Any) -> Any:
             return getattr(self._instance, name)(**arguments)
 
-        self._last_call = call = start_tool(method, arguments, self._kind.max_chars, self._threads(name))
+        threads = await self._place_for(name)
+        self._last_call = call = start_tool(method, arguments, self._kind.max_chars, threads)
         return await call.result(self._kind.config.timeout_s)
 
-    def _threads(self, method: str) -> Threads | None:
-        return None if method in self._kind.async_methods else self._kind.threads
+    async def _place_for(self, method: str) -> OwnThread | None:
+        """Two calls never overlap: a reward read from half-changed state would be trained on."""
+        if not await self._is_free():
+            raise PluginFailure(f"environment {self._kind.name}: {method}: an earlier call has not returned")
+        return None if method in self._kind.async_methods else self._thread
+
+    async def _is_free(self) -> bool:
+        if self._last_call is None or self._last_call.future.done():
+            return True
+        done, _ = await asyncio.wait([self._last_call.future], timeout=self._kind.config.timeout_s)
+        return bool(done)
 
     def _as_message(self, value: Any) -> str | None:
         if value is not None and not isinstance(value, str):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from rollout_worker.lifeline import die_with_parent
-from rollout_worker.plugins.loading import accepted_keywords, load_function, only_accepted
+from rollout_worker.plugins.loading import load_function, reward_caller, with_bound_keywords_kept
 from rollout_worker.plugins.outcomes import PluginFailure, Score, as_scores, as_text, describe
 
 LENGTH = struct.Struct("<Q")
@@ -33,27 +33,37 @@ def frame(message: object) -> bytes:
 
 def reward_arguments(packed: bytes) -> dict[str, Any]:
     """Each reward unpacks a copy of its own. Ids travel as int32 bytes, which cost next to nothing."""
-    arguments: dict[str, Any] = pickle.loads(packed)
-    arguments["completion_ids"] = [memoryview(ids).cast("i").tolist() for ids in arguments["completion_ids"]]
+    shared, completions = pickle.loads(packed)
+    arguments: dict[str, Any] = {"prompts": [], "completions": [], "completion_ids": []}
+    for own_prompt, messages, ids in completions:
+        prompt, data = pickle.loads(shared)  # a copy for each, because rewards do change their arguments
+        arguments["prompts"].append(own_prompt or prompt)
+        arguments["completions"].append(messages)
+        arguments["completion_ids"].append(memoryview(ids).cast("i").tolist())
+        for key, value in data.items():
+            arguments.setdefault(key, []).append(value)
     return arguments
 
 
 def _prepare(name: str, source: Source, folder: Path) -> Callable[[Any], Any]:
+    is_reward = source.max_output_chars is None
     try:
         function = load_function(source.target, folder, source.options)
-        accepted = accepted_keywords(function)
+        call: Callable[..., Any] = (
+            reward_caller(function) if is_reward else with_bound_keywords_kept(function)
+        )
     except BaseException as error:
         raise PluginFailure(f"{name} cannot be loaded: {describe(error)}") from None
 
     def reward(packed: bytes) -> list[Score]:
         arguments = reward_arguments(packed)
         count = len(arguments["completions"])
-        return as_scores(_finish(function(**only_accepted(arguments, accepted))), count)
+        return as_scores(_finish(call(arguments)), count)
 
     def tool(arguments: dict[str, Any]) -> tuple[str, bool]:
-        return as_text(_finish(function(**arguments)), source.max_output_chars or 0)
+        return as_text(_finish(call(**arguments)), source.max_output_chars or 0)
 
-    return reward if source.max_output_chars is None else tool
+    return reward if is_reward else tool
 
 
 def _finish(result: Any) -> Any:

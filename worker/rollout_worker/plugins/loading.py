@@ -11,6 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_TRAINER_ARGUMENTS = {
+    "environments": "move this reward into the environment's get_reward method",
+    "trainer_state": "send what it uses of it in the request's data",
+    "log_metric": "give it a default, and add the figure as a reward with weight = 0",
+    "log_extra": "give it a default",
+}
+
 
 def load_target(target: str, folder: Path) -> Any:
     """`target` is `/path/file.py:name` or `package.module:name`. Modules in `folder` can be imported."""
@@ -40,8 +47,36 @@ def load_function(target: str, folder: Path, options: Mapping[str, Any]) -> Call
 def is_async(function: Callable[..., Any]) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
-    candidates = (function, inspect.unwrap(function), type(function).__call__)
-    return any(map(inspect.iscoroutinefunction, candidates))
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def bound_keywords(function: Callable[..., Any]) -> frozenset[str]:
+    """Those that `options` or a partial has fixed. Neither a request nor the model may override them."""
+    return frozenset(function.keywords if isinstance(function, functools.partial) else ())
+
+
+def with_bound_keywords_kept(tool: Callable[..., Any]) -> Callable[..., Any]:
+    bound = bound_keywords(tool)
+
+    def guarded(**arguments: Any) -> Any:
+        if taken := bound & arguments.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(taken)!r}")
+        return tool(**arguments)
+
+    return guarded if bound else tool
+
+
+def reward_caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
+    """Gives a reward those of its arguments that it takes."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in _TRAINER_ARGUMENTS and parameter.default is parameter.empty:
+            raise TypeError(
+                f"it needs {name!r}, which only TRL's own trainer has; {_TRAINER_ARGUMENTS[name]}"
+            )
+    accepted, bound = accepted_keywords(function), bound_keywords(function)
+    return lambda arguments: function(
+        **{key: value for key, value in only_accepted(arguments, accepted).items() if key not in bound}
+    )
 
 
 def accepted_keywords(function: Callable[..., Any]) -> frozenset[str] | None:

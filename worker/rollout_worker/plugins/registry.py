@@ -18,10 +18,10 @@ from rollout_worker.plugins.environments import EnvironmentType
 from rollout_worker.plugins.host import Source
 from rollout_worker.plugins.http_reward import HttpReward
 from rollout_worker.plugins.judge import Judge, JudgeOptions
-from rollout_worker.plugins.loading import is_async, load_function, load_target
+from rollout_worker.plugins.loading import is_async, load_function, load_target, with_bound_keywords_kept
 from rollout_worker.plugins.outcomes import PluginFailure, describe
 from rollout_worker.plugins.processes import ProcessPool
-from rollout_worker.plugins.rewards import Reward, async_reward
+from rollout_worker.plugins.rewards import Reward, async_reward, with_inline_reasoning
 from rollout_worker.plugins.schema import tool_schema
 from rollout_worker.plugins.threads import Threads
 from rollout_worker.plugins.tools import Tool, start_tool
@@ -46,7 +46,7 @@ class Plugins:
             with _blaming(f"environments.{name}"):
                 cls = load_target(environment.target, config.folder)
                 kind = EnvironmentType(
-                    name, cls, environment, config.rollout.max_tool_output_chars, self._threads(name)
+                    name, cls, environment, config.rollout.max_tool_output_chars, self._threads
                 )
                 if taken := kind.schemas.keys() & {*self.tools, UNKNOWN_TOOL}:
                     raise TypeError(f"the tool name {min(taken)!r} is taken; rename that method")
@@ -84,6 +84,7 @@ class Plugins:
             pool = self._pool(tool.processes, {f"tools.{name}": Source(tool.target, {}, max_chars)})
             return Tool(schema, functools.partial(pool.call, f"tools.{name}", timeout_s=tool.timeout_s))
         threads = None if is_async(function) else self._threads(name)
+        function = with_bound_keywords_kept(function)
 
         async def invoke(arguments: dict[str, Any]) -> tuple[str, bool]:
             return await start_tool(function, arguments, max_chars, threads).result(tool.timeout_s)
@@ -112,7 +113,8 @@ class Plugins:
             for name in config.rewards.keys() - rewards.keys():
                 timeout_s = config.rewards[name].timeout_s
                 rewards[name] = functools.partial(pool.call, f"rewards.{name}", timeout_s=timeout_s)
-        return rewards
+        inlined = (name for name, reward in config.rewards.items() if reward.inline_reasoning)
+        return rewards | {name: with_inline_reasoning(rewards[name]) for name in inlined}
 
 
 def _checked(model: type[Options], reward: RewardConfig) -> Options:

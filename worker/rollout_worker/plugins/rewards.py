@@ -8,7 +8,7 @@ from typing import Any
 from rollout_schemas.records import Message, RolloutCompletion
 from rollout_worker.plugins.calls import Call
 from rollout_worker.plugins.host import reward_arguments
-from rollout_worker.plugins.loading import accepted_keywords, only_accepted
+from rollout_worker.plugins.loading import reward_caller
 from rollout_worker.plugins.outcomes import PluginFailure, Score, as_scores
 
 # Takes a group's packed arguments; returns a score for each completion.
@@ -16,17 +16,32 @@ Reward = Callable[[bytes], Awaitable[list[Score]]]
 
 
 def async_reward(function: Callable[..., Any], timeout_s: float) -> Reward:
-    accepted = accepted_keywords(function)
+    call_reward = reward_caller(function)
 
     async def reward(packed: bytes) -> list[Score]:
         arguments = reward_arguments(packed)
         count = len(arguments["completions"])
-        call = Call(
-            lambda: function(**only_accepted(arguments, accepted)), lambda got: as_scores(got, count), None
-        )
+        call = Call(lambda: call_reward(arguments), lambda got: as_scores(got, count), None)
         return await call.result(timeout_s)
 
     return reward
+
+
+def with_inline_reasoning(reward: Reward) -> Reward:
+    """For a reward that looks for `<think>` in a message's content."""
+
+    def inline(message: Message) -> Message:
+        if "reasoning_content" not in message:
+            return message
+        closing = "\n</think>\n\n" if message["content"] or message.get("tool_calls") else ""
+        return {**message, "content": f"<think>\n{message['reasoning_content']}{closing}{message['content']}"}
+
+    def repacked(packed: bytes) -> Awaitable[list[Score]]:
+        shared, rows = pickle.loads(packed)
+        rows = [(prompt, [inline(message) for message in messages], ids) for prompt, messages, ids in rows]
+        return reward(pickle.dumps((shared, rows)))
+
+    return repacked
 
 
 async def run_rewards(
@@ -36,14 +51,11 @@ async def run_rewards(
     completions: Sequence[RolloutCompletion],
 ) -> dict[str, list[Score]]:
     """Call each reward once, all at the same time. One that fails as a whole fails for every completion."""
-    packed = pickle.dumps({
-        **{key: [value] * len(completions) for key, value in data.items()},
-        "prompts": [completion.prompt or prompt for completion in completions],
-        "completions": [completion.messages for completion in completions],
-        "completion_ids": [
-            b"".join([turn.generation_ids.tobytes() for turn in item.turns]) for item in completions
-        ],
-    })  # fmt: skip
+    rows = [
+        (item.prompt, item.messages, b"".join([turn.generation_ids.tobytes() for turn in item.turns]))
+        for item in completions
+    ]
+    packed = pickle.dumps((pickle.dumps((prompt, data)), rows))
 
     async def run(reward: Reward) -> list[Score]:
         try:

@@ -15,6 +15,8 @@ from typing import Any, Literal
 
 import docstring_parser
 
+from rollout_worker.plugins.loading import bound_keywords
+
 _JSON_TYPES: dict[Any, str] = {
     str: "string",
     int: "integer",
@@ -25,6 +27,7 @@ _JSON_TYPES: dict[Any, str] = {
     dict: "object",
     type(None): "null",
 }
+_SECTION = re.compile(r"^\s*(?:Args|Returns|Raises):", re.MULTILINE)
 _CHOICES = re.compile(r"\s*\(choices:\s*(\[.*\])\)$", re.IGNORECASE)
 
 
@@ -38,11 +41,17 @@ def tool_schema(name: str, function: Callable[..., Any], is_method: bool = False
         raise TypeError(f"{name} needs a docstring: it tells the model what the tool does")
     doc = docstring_parser.parse(text)
     notes = {param.arg_name: " ".join((param.description or "").split()) for param in doc.params}
+    # As in transformers, examples and notes that come before the arguments are part of the description.
+    is_google_style = doc.style is docstring_parser.DocstringStyle.GOOGLE or _SECTION.search(text)
+    description = _SECTION.split(text)[0] if is_google_style else doc.description or ""
     hints = typing.get_type_hints(documented)
 
     properties, required = {}, []
     for parameter in list(inspect.signature(function).parameters.values())[is_method:]:
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind in (
+            parameter.VAR_POSITIONAL,
+            parameter.VAR_KEYWORD,
+        ) or parameter.name in bound_keywords(function):
             continue
         if parameter.name not in hints:
             raise TypeError(f"{name}: the argument {parameter.name!r} needs a type hint")
@@ -54,7 +63,7 @@ def tool_schema(name: str, function: Callable[..., Any], is_method: bool = False
             required.append(parameter.name)
 
     parameters = {"type": "object", "properties": properties} | ({"required": required} if required else {})
-    schema = {"name": name, "description": (doc.description or "").strip(), "parameters": parameters}
+    schema = {"name": name, "description": description.strip(), "parameters": parameters}
     with contextlib.suppress(KeyError, TypeError):  # the model never writes a result, so it can do without
         schema["return"] = _described(_schema(hints["return"]), _return_note(text))
     return {"type": "function", "function": schema}

@@ -65,8 +65,32 @@ class Threads:
         result = function()
         with self._lock:
             self._idle += 1
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            future.get_loop().call_soon_threadsafe(_resolve, future, result)
+        _report(future, result)
+
+
+class OwnThread:
+    """One of `threads`, kept until `release`. An SQLite connection works only where it was made."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        threads.submit(self._work)
+
+    def submit(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        self._jobs.put((function, future))
+        return future
+
+    def release(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for function, future in iter(self._jobs.get, None):
+            _report(future, function())
+
+
+def _report(future: asyncio.Future[Any], result: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(_resolve, future, result)
 
 
 def _resolve(future: asyncio.Future[Any], result: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rollout_schemas.records import ToolCallRecord, ToolFailure
 from rollout_worker.plugins.calls import Call
 from rollout_worker.plugins.outcomes import PluginFailure, PluginTimeout, as_text
-from rollout_worker.plugins.threads import Threads
+from rollout_worker.plugins.threads import OwnThread, Threads
 
 # Takes a call's arguments; returns the result as text, and whether that was cut.
 Invoke = Callable[[dict[str, Any]], Awaitable[tuple[str, bool]]]
@@ -20,7 +20,10 @@ class Tool(NamedTuple):
 
 
 def start_tool(
-    function: Callable[..., Any], arguments: dict[str, Any], max_chars: int, threads: Threads | None
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    max_chars: int,
+    threads: Threads | OwnThread | None,
 ) -> Call[tuple[str, bool]]:
     # The record keeps what the model wrote, whatever the tool does to its lists.
     own = {

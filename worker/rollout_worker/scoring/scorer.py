@@ -1,7 +1,7 @@
 """From a group's raw scores to its rewards and advantages: normalise, join ensembles, sum, compare."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from rollout_schemas.records import RolloutCompletion
@@ -20,7 +20,8 @@ class Scorer:
         self._estimator = scoring.advantage
         self._ensembles = config.ensembles
         self._members = {member for ensemble in config.ensembles.values() for member in ensemble.members}
-        self._weights = {name: item.weight for name, item in scored.items()}
+        # Stored rollouts can hold the reward of an environment that the config does not name.
+        self._weights = defaultdict(lambda: 1.0, {name: item.weight for name, item in scored.items()})
         self._weights |= {name: ensemble.weight for name, ensemble in config.ensembles.items()}
 
     def score(
@@ -80,11 +81,11 @@ class Scorer:
         parts = [
             self._weights[name] * value
             for name, value in values.items()
-            if value is not None and name not in self._members
+            if value is not None and name not in self._members and self._weights[name]
         ]
         completion.reward = None
         if not parts:
-            completion.error = "no reward applies: each returned None"
+            completion.error = "no reward applies: each returned None, or has weight 0"
         elif not sum(map(abs, parts)) <= MAX_REWARD:
             completion.error = "the weighted sum of the rewards is too large"
         else:

@@ -26,7 +26,11 @@ async def status_of_refusal(call):
 
 async def test_with_nothing_ready_the_lease_id_is_null(worker):
     for body in (None, {}, {"wait_s": 0.05}):
-        assert (await worker.http.post("/v1/leases", json=body)).json() == {"lease_id": None, "groups": []}
+        assert (await worker.http.post("/v1/leases", json=body)).json() == {
+            "lease_id": None,
+            "groups": [],
+            "done": False,
+        }
 
 
 async def test_groups_are_lent_in_the_order_of_acceptance_not_of_finishing(worker, server):

@@ -25,7 +25,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 @pytest.fixture
 def run(tmp_path, server):
-    async def run(tasks=LINES, *arguments, **config):
+    async def run(tasks=LINES, /, *arguments, **config):
         write_config(tmp_path, [server], **config)
         (tmp_path / "tasks.jsonl").write_bytes(tasks if isinstance(tasks, bytes) else tasks.encode())
         return await command("run", "tasks.jsonl", "--out", "out/groups.jsonl", *arguments, cwd=tmp_path)
@@ -78,6 +78,11 @@ async def test_a_table_with_a_named_prompt_column_is_rolled_out_and_scored(serve
         for group in written(tmp_path)
     ]
     assert (code, found) == (0, [("t.csv:3", "q18", 1), ("t.csv:5", "q19", 0)])
+
+
+async def test_run_does_not_start_the_configs_feed(run, server):
+    assert (await run(LINES, tasks={"fed": {"path": "tasks.jsonl"}}))[0] == 0
+    assert len(server.asks) == 5
 
 
 async def test_more_tasks_than_may_be_pending_all_run(run, tmp_path):

@@ -97,6 +97,7 @@ def test_a_file_from_windows_reads_the_same(load, encoding):
         ('[[backends]]\nurl = "http://localhost"\n' * 2, "two have the same address"),
         ("[sampling.extra]\nn = 4", "'n' cannot be passed through"),
         ("[sampling.extra]\nday = 2026-01-01\nbad = nan", "sampling.extra: "),
+        ("weight =\u00a02", "no-break spaces or curly quotes"),
         ("[server\n", "not valid TOML: Expected ']' at the end of a table declaration (at line 6"),
     ],
 )

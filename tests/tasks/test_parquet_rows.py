@@ -74,4 +74,4 @@ def test_a_file_that_was_cut_short_is_named(tmp_path):
 def test_without_pyarrow_the_extra_is_named(tmp_path, monkeypatch):
     content = parquet(prompt=["a"])
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert complaint(tmp_path / "t.parquet", content).endswith("pip install 'rollout-worker[parquet]'")
+    assert complaint(tmp_path / "t.parquet", content).endswith("pip install '.[parquet]'")

@@ -90,6 +90,10 @@ def run(
         "rollouts.jsonl"
     ),
     prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
+    data_column: Annotated[
+        list[str] | None,
+        typer.Option(help="A column that is data, though a request has a field of its name."),
+    ] = None,
 ) -> None:
     """Roll out a task file, write the groups as JSONL, and print a summary."""
     from rollout_worker.commands.run import run_tasks
@@ -97,7 +101,7 @@ def run(
 
     settings = _configure(config, is_quiet=True)
     with _plain_errors(settings):
-        if not run_main(run_tasks(settings, tasks, out, prompt_column)):
+        if not run_main(run_tasks(settings, tasks, out, prompt_column, data_column or ())):
             raise typer.Exit(1)
 
 

@@ -80,6 +80,10 @@ def _roll_out(request: Request) -> _Call[RolloutGroup]:
     return _Call("POST", "/v1/groups?wait=true", RolloutGroup, _group_body(request), _UNLIMITED_S)
 
 
+def _score(request: Mapping[str, Any]) -> _Call[RolloutGroup]:
+    return _Call("POST", "/v1/score", RolloutGroup, _group_body(request), _UNLIMITED_S)
+
+
 def _on_group(method: str, group_id: str, reply: type[T], tail: str = "") -> _Call[T]:
     return _Call(method, f"/v1/groups/{quote(group_id, safe='')}{tail}", reply)
 
@@ -214,6 +218,10 @@ class Client:
         """Run a group and wait for it. It is never leased."""
         return self._send(_roll_out(request))
 
+    def score(self, request: Mapping[str, Any]) -> RolloutGroup:
+        """Score and store `completions` that were generated elsewhere."""
+        return self._send(_score(request))
+
     def group(self, group_id: str) -> RolloutGroup:
         return self._send(_on_group("GET", group_id, RolloutGroup))
 
@@ -304,6 +312,9 @@ class AsyncClient:
 
     async def roll_out(self, request: Request) -> RolloutGroup:
         return await self._send(_roll_out(request))
+
+    async def score(self, request: Mapping[str, Any]) -> RolloutGroup:
+        return await self._send(_score(request))
 
     async def group(self, group_id: str) -> RolloutGroup:
         return await self._send(_on_group("GET", group_id, RolloutGroup))

@@ -1,5 +1,7 @@
 """What each route does. A handler's docstring is its description in the OpenAPI document."""
 
+import asyncio
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -13,6 +15,7 @@ from rollout_worker.service.admission import Admission
 from rollout_worker.service.coordinator import Coordinator
 from rollout_worker.store import groups, leases
 
+_ITEMS_AT_ONCE = 256
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -37,6 +40,8 @@ class Handlers:
             )
         submissions = []
         for index, item in enumerate(body if is_list else [body]):
+            if index % _ITEMS_AT_ONCE == _ITEMS_AT_ONCE - 1:
+                await asyncio.sleep(0)  # a long list must not hold the rollouts up
             try:
                 submissions.append(self._admission.admit(validated(item, GroupRequest)))
             except Refusal as refusal:

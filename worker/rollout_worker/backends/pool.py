@@ -15,8 +15,9 @@ from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
 from rollout_worker.backends.policy import PolicyState
 from rollout_worker.backends.server import Server
-from rollout_worker.backends.transport import Transport, open_session
+from rollout_worker.backends.transport import Transport
 from rollout_worker.config import BackendConfig, Config
+from rollout_worker.http_calls import open_session
 from rollout_worker.logs import Redactor
 
 _FIRST_BACKOFF_S = 0.1

@@ -1,9 +1,7 @@
 """HTTP to one model server. Every way in which that can fail becomes a `BackendError`."""
 
-import email.utils
 import errno
 import re
-import time
 from typing import Any
 
 import aiohttp
@@ -14,10 +12,9 @@ from rollout_metrics.calls import Payload
 from rollout_worker.backends.exchange import NOT_FOR_TRAINING, BackendError, FailureKind
 from rollout_worker.backends.responses import VLLM_ONLY_FIELDS
 from rollout_worker.config import BackendConfig
+from rollout_worker.http_calls import complaint_in, retry_after_s
 from rollout_worker.logs import Redactor
 
-# vLLM closes a connection that has been idle for 5 s. Letting go first avoids racing with that.
-_KEEP_ALIVE_S = 4
 _CONNECT_TIMEOUT_S = 20
 _PROBE_TIMEOUT_S = 10
 _MAX_RETRY_AFTER_S = 600
@@ -25,11 +22,6 @@ _CONTEXT_ERROR = re.compile(
     r"context[ _](length|window|size)|maximum (model|allowed) length|longer than the max|KV memory budget",
     re.IGNORECASE,
 )
-
-
-def open_session() -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
 
 class Transport:
@@ -92,14 +84,14 @@ class Transport:
             sizes.reply_bytes, sizes.reply_wire_bytes = len(payload), _wire_bytes(response) or len(payload)
         if response.status == 200:
             return payload
-        message = self.redact(_message_in(payload))[:500]
+        message = self.redact(complaint_in(payload))[:500]
         if response.status == 400 and "prompt must be a string" in message:
             raise BackendError("protocol", f"it takes no token ids ({message}), {NOT_FOR_TRAINING}")
         raise BackendError(
             _failure_kind(response.status, message),
             f"HTTP {response.status}: {message}",
             status=response.status,
-            retry_after_s=_seconds(response.headers.get("Retry-After")),
+            retry_after_s=min(retry_after_s(response), _MAX_RETRY_AFTER_S),
         )
 
 
@@ -121,25 +113,3 @@ def _failure_kind(status: int, message: str) -> FailureKind:
     if status in (400, 422) and calls_it_unknown and any(field in message for field in VLLM_ONLY_FIELDS):
         return "wrong_dialect"
     return "rejected"
-
-
-def _message_in(payload: bytes) -> str:
-    try:
-        body = msgspec.json.decode(payload)
-        return str(body.get("detail") or body.get("message") or body["error"]["message"])
-    except (ValueError, msgspec.MsgspecError, LookupError, TypeError, AttributeError, RecursionError):
-        return " ".join(payload[:10_000].decode(errors="replace").split())
-
-
-def _seconds(retry_after: str | None) -> float:
-    """The header holds seconds or a date."""
-    if not retry_after:
-        return 0
-    try:
-        seconds = float(retry_after)
-    except ValueError:
-        try:
-            seconds = email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0
-    return min(seconds, _MAX_RETRY_AFTER_S) if seconds > 0 else 0

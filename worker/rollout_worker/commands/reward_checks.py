@@ -45,7 +45,7 @@ def read_first_tasks(config: Config, plugins: Plugins | None) -> tuple[list[Exam
     for name, source in config.tasks.items():
         subject = f"tasks.{name}"
         try:
-            with TaskFile(source.path, source.prompt_column) as tasks:
+            with TaskFile(source.path, source.prompt_column, data_columns=source.data_columns) as tasks:
                 count, first = len(tasks), tasks[0]
             if plugins:
                 given = first.request.model_fields_set

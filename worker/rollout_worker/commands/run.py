@@ -39,9 +39,9 @@ async def run_tasks(
 async def _run(config: Config, tasks: TaskFile, out_path: Path) -> bool:
     total = len(tasks)
     with tempfile.TemporaryDirectory(prefix="rollout-worker-") as folder:
-        # Its own port and store, so that it can run beside `serve` with the same config.
+        # Its own port and store, so that it can run beside `serve` with the same config. And no feed.
         own = {"host": "127.0.0.1", "port": 0, "data_dir": Path(folder), "keep_settled_mb": 0}
-        config = config.model_copy(update={"server": config.server.model_copy(update=own)})
+        config = config.model_copy(update={"server": config.server.model_copy(update=own), "tasks": {}})
         async with run_worker(config) as worker:
             _check(worker, tasks)
             summary, started_at = RunSummary(), time.perf_counter()

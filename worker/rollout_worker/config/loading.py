@@ -43,7 +43,9 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path}: not valid TOML: {error}") from None
+        has_lookalikes = any(char in text for char in "\u00a0\u201c\u201d")
+        hint = ". The file holds no-break spaces or curly quotes; type plain ones" if has_lookalikes else ""
+        raise SetupError(f"{path}: not valid TOML: {error}{hint}") from None
 
 
 def _keys_of(variable: str) -> list[str]:

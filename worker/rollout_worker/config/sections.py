@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -29,6 +28,7 @@ from rollout_worker.config.values import (
     ApiKey,
     ConfigPath,
     Count,
+    HttpUrl,
     PluginName,
     Seconds,
     Section,
@@ -64,7 +64,7 @@ class ModelConfig(Section):
 
 class BackendConfig(Section):
     kind: Literal["vllm", "responses", "sglang"] = "vllm"
-    url: str
+    url: HttpUrl
     name: str | None = Field(default=None, min_length=1)
     api_key: ApiKey | None = None
     eval_only: bool = False
@@ -72,12 +72,7 @@ class BackendConfig(Section):
     @field_validator("url")
     @classmethod
     def _without_v1(cls, url: str) -> str:
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("must look like http://host:8000")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("must hold no credentials or query; give a key as api_key")
-        return parts.geturl().rstrip("/").removesuffix("/v1")
+        return url.rstrip("/").removesuffix("/v1")
 
     @property
     def label(self) -> str:

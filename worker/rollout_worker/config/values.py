@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator
 
@@ -30,6 +31,16 @@ def _header_safe(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _plain_http(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must look like http://host:8000")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("must hold no credentials or query; give a key as api_key")
+    return parts.geturl()
+
+
+HttpUrl = Annotated[str, AfterValidator(_plain_http)]
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]
 Target = Annotated[str, AfterValidator(_target)]
 ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]

@@ -21,7 +21,7 @@ def _log_to_wandb(messages: Iterator[Any]) -> None:
     try:
         import wandb
     except ImportError:
-        raise RuntimeError("wandb is not installed: pip install 'rollout-worker[wandb]'") from None
+        raise RuntimeError("wandb is not installed: pip install '.[wandb]'") from None
 
     # The machine's figures, the console and the code would all be this helper's, which tell nothing.
     settings = wandb.Settings(console="off", disable_git=True, x_disable_stats=True, x_disable_meta=True)

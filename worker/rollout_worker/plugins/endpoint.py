@@ -7,24 +7,21 @@
 """
 
 import asyncio
-import email.utils
 import itertools
 import json
 import random
-import time
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from rollout_worker.config import RewardConfig
-from rollout_worker.config.values import Section
+from rollout_worker.config.values import HttpUrl, Section
+from rollout_worker.http_calls import complaint_in, open_session, retry_after_s
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import PluginFailure, encodable
 
-_KEEP_ALIVE_S = 4  # under the 5 s after which uvicorn, and so vLLM, closes an idle connection
 _FIRST_PAUSE_S = 0.5
 _MAX_PAUSE_S = 16
 _MAX_REPLY_BYTES = 8 * 2**20
@@ -34,19 +31,9 @@ _MIN_OUTAGE_CALLS = 32
 
 
 class EndpointOptions(Section):
-    url: str
+    url: HttpUrl
     max_concurrency: int = Field(default=16, ge=1, le=4096)
     max_retries: int = Field(default=3, ge=0, le=100)
-
-    @field_validator("url")
-    @classmethod
-    def _is_plain_http(cls, url: str) -> str:
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("must look like http://host:8000")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("must hold no credentials or query; give a key as the reward's api_key")
-        return parts.geturl()
 
 
 class _Unavailable(PluginFailure):
@@ -70,11 +57,7 @@ class Endpoint:
         self._last_problem = ""
 
     async def start(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),  # the default would end a call at 5 minutes
-        )
+        self._session = open_session()
 
     async def close(self) -> None:
         if self._session:
@@ -149,9 +132,9 @@ class Endpoint:
             raise _Unavailable(f"no answer: {self.quote(str(error) or type(error).__name__)}") from None
         reason = ""
         if response.status != 200:
-            reason = f"HTTP {response.status}: {self.quote(_complaint(bytes(payload)))}".removesuffix(": ")
+            reason = f"HTTP {response.status}: {self.quote(complaint_in(bytes(payload)))}".removesuffix(": ")
         if response.status in (408, 429) or response.status >= 500:
-            raise _Unavailable(reason, _retry_after_s(response.headers.get("Retry-After", "0")))
+            raise _Unavailable(reason, retry_after_s(response))
         self._unanswered_in_a_row = 0
         if reason:
             raise PluginFailure(reason)
@@ -167,26 +150,3 @@ def _encoded(body: object) -> bytes:
 
 def _text(payload: bytes) -> str:
     return payload.decode(errors="replace")
-
-
-def _complaint(payload: bytes) -> str:
-    """The message in an OpenAI or FastAPI error, or else the whole body."""
-    try:
-        found = json.loads(payload)
-    except (ValueError, RecursionError):
-        return _text(payload)
-    for key in ("error", "message", "detail"):
-        if isinstance(found, dict):
-            found = found.get(key) or found
-    return found if isinstance(found, str) else _text(payload)
-
-
-def _retry_after_s(header: str) -> float:
-    try:
-        seconds = float(header)
-    except ValueError:
-        try:
-            seconds = email.utils.parsedate_to_datetime(header).timestamp() - time.time()
-        except (ValueError, OverflowError):
-            return 0
-    return seconds if seconds > 0 else 0

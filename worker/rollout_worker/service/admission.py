@@ -32,12 +32,13 @@ class Admission:
     def admit(self, request: GroupRequest) -> Submission:
         """Raises `Refusal`, naming the field."""
         config = self._config
-        tools = _chosen("tools", request.tools, config.tools)
         environment = None
         if request.environment is not None:
             environment = self._environments[
                 _chosen("environment", [request.environment], self._environments)[0]
             ]
+        own_tools = list(environment.schemas) if environment else []
+        named = _chosen("tools", request.tools, [*config.tools, *own_tools])
         spec = GroupSpec(
             group_id=request.group_id or uuid.uuid4().hex,
             task_id=request.task_id,
@@ -46,7 +47,7 @@ class Admission:
             sampling=self._sampling_of(request),
             max_turns=request.max_turns or config.rollout.max_turns,
             data=request.data,
-            tools=[*tools, *(environment.schemas if environment else ())],
+            tools=[name for name in named if name not in own_tools] + own_tools,
             rewards=self._rewards(request.rewards, is_needed=not (environment and environment.gives_reward)),
             environment=request.environment,
             eval_only=config.eval_only,

@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 _UPKEEP_INTERVAL_S = 0.25
 _STORE_RETRY_S = 0.5
+# Starting thousands of rollouts in one go would hold the event loop, and so the API, up for seconds.
+_SLOTS_AT_ONCE = 128
 
 
 class Coordinator:
@@ -210,7 +212,8 @@ class Coordinator:
 
     def _has_no_more_coming(self) -> bool:
         counts = self._ledger.groups
-        is_idle = not (counts["queued"] or counts["running"])
+        # Leased groups may come back, and a poll that has nothing else to take waits for that.
+        is_idle = not (counts["queued"] or counts["running"] or (counts["leased"] and not counts["ready"]))
         return is_idle and any(part.has_ended() for part in self._parts)
 
     @staticmethod
@@ -248,7 +251,7 @@ class Coordinator:
     async def _start_groups(self) -> None:
         while not self._is_draining:
             self._may_start.clear()
-            slots = self._executor.free_slots
+            slots = min(self._executor.free_slots, _SLOTS_AT_ONCE)
             if slots <= 0 or not self._ledger.groups["queued"] or self._servers.is_paused or self._unsaved:
                 await self._may_start.wait()
                 continue

@@ -28,9 +28,7 @@ def parquet_rows(raw: Bytes, path: Path, spool_dir: Path | None) -> NumberedRows
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise SetupError(
-            f"{path}: reading Parquet needs pyarrow: pip install 'rollout-worker[parquet]'"
-        ) from None
+        raise SetupError(f"{path}: reading Parquet needs pyarrow: pip install '.[parquet]'") from None
     try:
         with _seekable(raw, spool_dir) as source:
             # By default a whole row group is held, and that is often the whole file.

@@ -73,6 +73,6 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(@D)/trl/bin/python -m benchmarks.make_fixtures $(@D)
 	touch $@
 
-.peers/vllm/ready: tests/peers/vllm/install.sh
-	PYTHON=$(PYTHON) tests/peers/vllm/install.sh .peers/vllm
+.peers/%/ready: tests/peers/%/install.sh
+	PYTHON=$(PYTHON) $< $(@D)
 	touch $@

@@ -15,7 +15,6 @@ from rollout_worker.api.door import is_loopback
 from rollout_worker.api.handlers import Handlers
 from rollout_worker.api.server import bind, serving, url_of
 from rollout_worker.backends.pool import ServerPool
-from rollout_worker.chat.bridge import ReplyRole
 from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
@@ -24,9 +23,12 @@ from rollout_worker.parts.feed import Feed
 from rollout_worker.parts.filtering import Filtering
 from rollout_worker.parts.health import Health
 from rollout_worker.parts.normalizing import Normalizing
+from rollout_worker.parts.push import Push
 from rollout_worker.parts.run_log import RunLog
+from rollout_worker.parts.time_use import TimeUse
 from rollout_worker.parts.traffic import Traffic
 from rollout_worker.plugins.registry import Plugins
+from rollout_worker.rollout.assembly import reply_roles
 from rollout_worker.rollout.model import Model
 from rollout_worker.scoring.scorer import Scorer
 from rollout_worker.service.admission import Admission
@@ -35,6 +37,7 @@ from rollout_worker.service.coordinator import Coordinator
 from rollout_worker.service.executor import Executor
 from rollout_worker.service.part import Part
 from rollout_worker.store.database import Database
+from rollout_worker.viewer.routes import live_routes
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +77,7 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
         backends = await stack.enter_async_context(backends_of(config))
         metrics = WorkerMetrics((backend.label for backend in backends), config.rewards)
         servers = await stack.enter_async_context(ServerPool.open(config, backends, metrics))
-        admission = Admission(config, plugins)
+        admission = Admission(config, plugins.catalog())
         scorer = Scorer(config)
         parts = list(_parts(config, store, admission, scorer, metrics))
         if traffic := config.traffic and Traffic(config, store, metrics):
@@ -89,7 +92,8 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
             raise SetupError(str(refusal)) from None
         stack.callback(asyncio.create_task(_watch_loop_lag(metrics)).cancel)
         handlers = Handlers(coordinator, admission, metrics, settings.max_pending_groups)
-        application = build_application(handlers, api_key, not no_auth)
+        pages = await stack.enter_async_context(live_routes(config, coordinator.stats))
+        application = build_application(handlers, api_key, not no_auth, pages)
         await stack.enter_async_context(
             serving(traffic.wrap(application) if traffic else application, listener)
         )
@@ -112,13 +116,9 @@ def _parts(
         yield Feed(config, store, admission, metrics)
     if config.run_log:
         yield RunLog(config, store, metrics)
-
-
-def reply_roles(plugins: Plugins) -> list[ReplyRole]:
-    """Who can answer the model under this config."""
-    kinds = plugins.environments.values()
-    roles: list[ReplyRole] = ["tool"] if plugins.tools or any(kind.schemas for kind in kinds) else []
-    return [*roles, "user"] if any(kind.talks for kind in kinds) else roles
+    if config.push:
+        yield Push(config, store, metrics)
+    yield TimeUse(config, store, metrics)
 
 
 @contextlib.asynccontextmanager

@@ -22,6 +22,7 @@ _EXIT_HANDLERS_S = 2
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", "-c", help="The TOML file. Default: worker.toml, if it is there.")
 ]
+NoAuthOption = Annotated[bool, typer.Option("--no-auth", help="Let other machines in without an API key.")]
 
 
 @contextlib.contextmanager
@@ -67,12 +68,7 @@ def _root(
 
 
 @app.command()
-def serve(
-    config: ConfigOption = None,
-    no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Let other machines in without an API key.")
-    ] = False,
-) -> None:
+def serve(config: ConfigOption = None, no_auth: NoAuthOption = False) -> None:
     """Run the HTTP service."""
     from rollout_worker.commands.runtime import run_main
     from rollout_worker.commands.serve import serve
@@ -120,6 +116,49 @@ def rescore(
     settings = _configure(config, is_quiet=True)
     with _plain_errors(settings):
         run_main(rescore(settings, source, out))
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(help="A data folder, or a JSONL file that `run` wrote.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="A .jsonl, .jsonl.gz or .parquet file.")],
+    samples: Annotated[
+        bool, typer.Option("--samples", help="A row for each training sample, not for each rollout.")
+    ] = False,
+    status: Annotated[list[str] | None, typer.Option(help="Only groups with this status.")] = None,
+) -> None:
+    """Write stored rollouts or samples as a table that `datasets` and pandas open."""
+    from rollout_worker.commands.export import export
+
+    with _plain_errors():
+        export(source, out, samples, status or ())
+
+
+@app.command()
+def stats(
+    file: Annotated[Path, typer.Argument(help="A file of tasks or of rollouts.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Print a file's aggregates."""
+    from rollout_worker.commands.stats import show_stats
+
+    with _plain_errors():
+        show_stats(file, as_json)
+
+
+@app.command()
+def view(
+    path: Annotated[Path, typer.Argument(help="A data folder, or a JSONL file of tasks or of rollouts.")],
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8101,
+    no_auth: NoAuthOption = False,
+) -> None:
+    """Serve the viewer for what is on disk."""
+    from rollout_worker.commands.runtime import run_main
+    from rollout_worker.commands.view import view
+
+    with _plain_errors():
+        run_main(view(path, host, port, no_auth))
 
 
 @app.command()

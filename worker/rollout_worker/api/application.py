@@ -1,12 +1,13 @@
 """Builds the ASGI application."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
 from rollout_worker.api.door import Door
@@ -17,7 +18,9 @@ from rollout_worker.api.wire import error_reply
 from rollout_worker.errors import Refusal
 
 
-def build_application(handlers: Handlers, api_key: str | None, loopback_only: bool) -> ASGIApp:
+def build_application(
+    handlers: Handlers, api_key: str | None, loopback_only: bool, pages: Sequence[BaseRoute]
+) -> ASGIApp:
     by_path: dict[str, dict[str, Endpoint]] = defaultdict(dict)
     for endpoint in ENDPOINTS:
         by_path[endpoint.path][endpoint.method] = endpoint
@@ -34,7 +37,7 @@ def build_application(handlers: Handlers, api_key: str | None, loopback_only: bo
         return JSONResponse(openapi_document())
 
     application = Starlette(
-        routes=[*(route(*item) for item in by_path.items()), Route("/openapi.json", openapi)],
+        routes=[*(route(*item) for item in by_path.items()), Route("/openapi.json", openapi), *pages],
         exception_handlers={Refusal: _explain, HTTPException: _explain, Exception: _explain},
     )
     application.router.redirect_slashes = False

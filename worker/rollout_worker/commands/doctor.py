@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rollout_metrics.instruments import WorkerMetrics
-from rollout_worker.app import backends_of, raise_file_limit, reply_roles
+from rollout_worker.app import backends_of, raise_file_limit
 from rollout_worker.backends.pool import ServerPool
 from rollout_worker.commands.reward_checks import RewardChecks, read_first_tasks
 from rollout_worker.commands.server_checks import Finding, ServerChecks
@@ -17,6 +17,7 @@ from rollout_worker.errors import SetupError
 from rollout_worker.local_model.process import require_local_extra
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.registry import Plugins
+from rollout_worker.rollout.assembly import reply_roles
 from rollout_worker.rollout.model import Model
 
 _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}

@@ -61,7 +61,8 @@ def read_first_tasks(config: Config, plugins: Plugins | None) -> tuple[list[Exam
 
 
 def _admitted(request: GroupRequest, config: Config, plugins: Plugins) -> GroupSpec:
-    return Admission(config, plugins).admit(request.model_copy(update={"sampling": _PLAIN_SAMPLING})).spec
+    admission = Admission(config, plugins.catalog())
+    return admission.admit(request.model_copy(update={"sampling": _PLAIN_SAMPLING})).spec
 
 
 class RewardChecks:

@@ -15,6 +15,9 @@ from pydantic import (
 from rollout_schemas.records import UNKNOWN_TOOL
 from rollout_schemas.requests import Sampling
 from rollout_worker.config.feed import CurriculumConfig, FeedConfig, TaskFileConfig
+from rollout_worker.config.local_model import LocalModelConfig
+from rollout_worker.config.mcp import McpConfig
+from rollout_worker.config.push import PushConfig
 from rollout_worker.config.reporting import RunLogConfig, TrafficConfig
 from rollout_worker.config.scoring import (
     EnsembleConfig,
@@ -103,15 +106,18 @@ class Config(Section):
     server: ServerConfig = Field(default_factory=dict)  # type: ignore[assignment]
     model: ModelConfig
     backends: list[BackendConfig] = []
+    local_model: LocalModelConfig = LocalModelConfig()
     sampling: Sampling = Sampling()
     rollout: RolloutConfig = RolloutConfig()
     tools: dict[PluginName, ToolConfig] = {}
+    mcp: dict[PluginName, McpConfig] = {}
     environments: dict[PluginName, EnvironmentConfig] = {}
     rewards: dict[PluginName, RewardConfig] = {}
     ensembles: dict[PluginName, EnsembleConfig] = {}
     scoring: ScoringConfig = ScoringConfig()
     health: HealthConfig | None = None
     delivery: DeliveryConfig = DeliveryConfig()
+    push: PushConfig | None = None
     tasks: dict[PluginName, TaskFileConfig] = {}
     feed: FeedConfig = FeedConfig()
     curriculum: CurriculumConfig | None = None
@@ -201,4 +207,6 @@ class Config(Section):
     def secrets(self) -> list[str]:
         keys = [self.server.api_key, *(backend.api_key for backend in self.backends)]
         keys += [reward.api_key for reward in self.rewards.values()]
-        return [key.get_secret_value() for key in keys if key]
+        keys += [self.push.api_key] if self.push else []
+        of_mcp = [secret for server in self.mcp.values() for secret in server.secrets]
+        return [key.get_secret_value() for key in keys if key] + of_mcp

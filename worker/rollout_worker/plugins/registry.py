@@ -13,6 +13,7 @@ from rollout_schemas.records import UNKNOWN_TOOL
 from rollout_worker.config import Config, RewardConfig, ToolConfig
 from rollout_worker.errors import SetupError, explain
 from rollout_worker.logs import Redactor
+from rollout_worker.plugins.catalog import Catalog, EnvironmentEntry
 from rollout_worker.plugins.endpoint import Endpoint, EndpointOptions
 from rollout_worker.plugins.environments import EnvironmentType
 from rollout_worker.plugins.host import Source
@@ -64,6 +65,14 @@ class Plugins:
             yield
         finally:
             await asyncio.gather(*(resource.close() for resource in resources))
+
+    def catalog(self) -> Catalog:
+        """Ask while it is running."""
+        environments = {
+            name: EnvironmentEntry(list(kind.schemas), kind.gives_reward)
+            for name, kind in self.environments.items()
+        }
+        return Catalog(list(self.tools), environments)
 
     def _threads(self, name: str) -> Threads:
         return Threads(name, self._config.server.max_inflight + _SPARE_THREADS)

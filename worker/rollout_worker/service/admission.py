@@ -15,7 +15,7 @@ from rollout_schemas.requests import ChatMessage, GroupRequest, ScoreRequest
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, suggest
-from rollout_worker.plugins.registry import Plugins
+from rollout_worker.plugins.catalog import Catalog
 from rollout_worker.service.given import as_record
 from rollout_worker.store.groups import Submission
 
@@ -23,9 +23,9 @@ logger = logging.getLogger(__name__)
 
 
 class Admission:
-    def __init__(self, config: Config, plugins: Plugins) -> None:
+    def __init__(self, config: Config, catalog: Catalog) -> None:
         self._config = config
-        self._environments = plugins.environments
+        self._tools, self._environments = catalog.tools, catalog.environments
         self._sampling = config.sampling.model_dump()
         self._has_warned = config.eval_only
 
@@ -37,8 +37,8 @@ class Admission:
             environment = self._environments[
                 _chosen("environment", [request.environment], self._environments)[0]
             ]
-        own_tools = list(environment.schemas) if environment else []
-        named = _chosen("tools", request.tools, [*config.tools, *own_tools])
+        own_tools = environment.tools if environment else []
+        named = _chosen("tools", request.tools, [*self._tools, *own_tools])
         spec = GroupSpec(
             group_id=request.group_id or uuid.uuid4().hex,
             task_id=request.task_id,

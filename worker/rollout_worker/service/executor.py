@@ -17,10 +17,10 @@ from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.pool import Route, ServerPool
 from rollout_worker.config import Config
 from rollout_worker.logs import Redactor
-from rollout_worker.plugins.environments import Environment
 from rollout_worker.plugins.outcomes import Score
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.plugins.rewards import run_rewards
+from rollout_worker.rollout.assembly import missing_plugin, rollouts_of
 from rollout_worker.rollout.loop import Rollout, RolloutServices
 from rollout_worker.rollout.model import Model
 
@@ -104,26 +104,12 @@ class Executor:
             task.cancel()
 
     def _no_longer_configured(self, spec: GroupSpec) -> str | None:
-        plugins = self._plugins
-        kind = plugins.environments.get(spec.environment or "")
-        missing = [name for name in spec.rewards if name not in plugins.rewards]
-        missing += [spec.environment] if spec.environment and not kind else []
-        missing += [
-            name for name in spec.tools if name not in plugins.tools and not (kind and name in kind.schemas)
-        ]
         if spec.eval_only != self._config.eval_only and not spec.given:
-            missing.append("eval_only" if spec.eval_only else "training")
-        return next(iter(missing), None)
+            return "eval_only" if spec.eval_only else "training"
+        return missing_plugin(spec, self._plugins)
 
     def _rollouts_of(self, run: GroupRun) -> list[Rollout]:
-        spec, plugins = run.spec, self._plugins
-        kind = plugins.environments.get(spec.environment or "")
-        tools = {name: plugins.tools[name] for name in spec.tools if name in plugins.tools}
-        schemas = [tool.schema for tool in tools.values()] + (list(kind.schemas.values()) if kind else [])
-        return [
-            Rollout(spec, dialogue, tools, Environment(kind) if kind else None, self._services)
-            for dialogue in self._model.dialogues(spec, run.route, schemas)
-        ]
+        return rollouts_of(run.spec, run.route, self._model, self._plugins, self._services)
 
     def _start_rollout(self, run: GroupRun, rollout: Rollout) -> None:
         def ended(_: object) -> None:  # a callback, because a task can be cancelled before it has begun

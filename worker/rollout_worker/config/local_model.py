@@ -1,0 +1,7 @@
+"""The keys of the embedded model server."""
+
+from rollout_worker.config.values import Section
+
+
+class LocalModelConfig(Section):
+    pass

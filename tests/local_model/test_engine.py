@@ -4,6 +4,7 @@ from rollout_worker.local_model.completion import Completion
 from rollout_worker.local_model.engine import Engine
 from rollout_worker.local_model.model import load_model
 from rollout_worker.local_model.protocol import CompletionRequest, StatusError
+from rollout_worker.local_model.weights import Weights
 from tests.support.tiny_model import make_tiny_model
 
 
@@ -15,7 +16,7 @@ def test_an_exception_in_a_step_fails_its_requests_and_the_engine_goes_on(tmp_pa
 
     model = load_model(str(make_tiny_model(tmp_path)), None, None)
     model.network.get_input_embeddings().register_forward_pre_hook(break_on_99)
-    engine = Engine(model)
+    engine = Engine(model, Weights(model.network, str(tmp_path)))
 
     def run(prompt, bias):
         completion = Completion(CompletionRequest(prompt, logit_bias=bias), model)

@@ -136,7 +136,7 @@ async def test_a_bad_request_is_told_what_is_wrong(server, change, status, words
     assert words in reply["error"]["message"]
 
 
-@pytest.mark.parametrize("path", ["/health", "/load", "/v1/models", "/tokenize", "/v1/completions"])
+@pytest.mark.parametrize("path", ["/health", "/v1/models", "/v1/completions", "/pause", "/collective_rpc"])
 async def test_every_route_needs_the_key(server, path):
     assert (await server.call(path, key="wrong"))[0] == 401
 

@@ -62,6 +62,19 @@ class LocalServer:
         async with aiohttp.request(method, self.url + path, json=body, headers=headers) as reply:
             return reply.status, await reply.json(content_type=None)
 
+    async def post(self, path, **body):
+        status, reply = await self.call(path, body)
+        assert status == 200, reply
+
+    async def reload(self, folder):
+        await self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+
+    async def update(self, folder, label, mode="abort"):
+        await self.post(f"/pause?mode={mode}")
+        await self.reload(folder)
+        await self.post("/update_weight_version", new_version=label)
+        await self.post("/resume")
+
     async def complete(self, prompt, **settings):
         asked = {"model": "tiny", "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
         status, reply = await self.call("/v1/completions", asked | {"prompt": prompt} | settings)
@@ -77,4 +90,9 @@ class LocalServer:
 
     async def until_running(self, count):
         while (await self.call("/load"))[1]["server_load"] != count:
+            await asyncio.sleep(0.002)
+
+    async def until_started(self, request):
+        """`request` is the task of the only request, which may be over before it is seen running."""
+        while not request.done() and not (await self.call("/load"))[1]["server_load"]:
             await asyncio.sleep(0.002)

@@ -30,15 +30,21 @@ def require_local_extra() -> None:
 
 
 class LocalModel:
-    """Starts the process again if it dies, on the same address."""
+    """Starts the process again if it dies, on the same address.
+
+    With `local_model.port` it is the trainer's to call too, with the worker's key. Else it is private.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._key = secrets.token_urlsafe()
+        self._port = config.local_model.port or 0
+        self._key = config.server.api_key if self._port else SecretStr(secrets.token_urlsafe())
         self._arguments = [f"--source={config.model_source}", f"--name={config.model.name}"]
         if config.model.tokenizer:
             self._arguments.append(f"--tokenizer={config.model.tokenizer}")
         if config.model.max_context:
             self._arguments.append(f"--max-context={config.model.max_context}")
+        if self._port:
+            self._arguments.append(f"--weights-note={config.server.data_dir / 'local-model.json'}")
         self._name = config.model.name
 
     @contextlib.asynccontextmanager
@@ -47,14 +53,14 @@ class LocalModel:
         started: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         keeper = asyncio.create_task(self._keep_running(started))
         try:
-            yield BackendConfig(url=await started, name="local", api_key=SecretStr(self._key))
+            yield BackendConfig(url=await started, name="local", api_key=self._key)
         finally:
             keeper.cancel()
             await asyncio.wait([keeper])
 
     async def _keep_running(self, started: asyncio.Future[str]) -> None:
         while True:
-            port = started.result().rpartition(":")[2] if started.done() else "0"
+            port = started.result().rpartition(":")[2] if started.done() else str(self._port)
             try:
                 async with self._process(port) as (url, output):
                     if not started.done():
@@ -78,7 +84,7 @@ class LocalModel:
                 "rollout_worker.local_model.server",
                 [*self._arguments, f"--port={port}"],
                 stdout=theirs,
-                environ={"LOCAL_MODEL_API_KEY": self._key},
+                environ={"LOCAL_MODEL_API_KEY": self._key.get_secret_value() if self._key else ""},
             )
         try:
             line = (await asyncio.wait_for(output.readline(), _START_TIMEOUT_S)).decode().strip()

@@ -1,9 +1,11 @@
 """The part of vLLM's request bodies that the local model takes. Anything else is refused by name."""
 
-from typing import Annotated
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
+
+PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 
 
 class StatusError(Exception):
@@ -12,6 +14,31 @@ class StatusError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class PauseQuery(msgspec.Struct, forbid_unknown_fields=True):
+    mode: PauseMode = "abort"
+    # Whatever it says, nothing that the old weights computed outlives them.
+    clear_cache: bool = True
+
+
+class ReloadArguments(msgspec.Struct, forbid_unknown_fields=True):
+    weights_path: Annotated[str, Meta(min_length=1)]
+
+
+class ReloadRequest(msgspec.Struct, forbid_unknown_fields=True):
+    method: Literal["reload_weights"]
+    kwargs: ReloadArguments
+
+
+class LabelRequest(msgspec.Struct, forbid_unknown_fields=True):
+    new_version: Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class WeightSpan(msgspec.Struct):
+    version: str
+    start: int
+    end: int
 
 
 class TokenizeRequest(msgspec.Struct, forbid_unknown_fields=True):

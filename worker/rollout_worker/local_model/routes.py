@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,19 +12,26 @@ from aiohttp.typedefs import Handler
 from rollout_worker.local_model.completion import Completion
 from rollout_worker.local_model.engine import Engine
 from rollout_worker.local_model.model import Model
-from rollout_worker.local_model.protocol import CompletionRequest, StatusError, TokenizeRequest
+from rollout_worker.local_model.protocol import (
+    CompletionRequest,
+    LabelRequest,
+    PauseQuery,
+    ReloadRequest,
+    StatusError,
+    TokenizeRequest,
+)
+from rollout_worker.local_model.weights import Weights
 
 _MAX_BODY_BYTES = 32 * 2**20
-# vLLM's label for the weights that it started with.
-_WEIGHT_VERSION = "default"
 
 
 class Routes:
-    def __init__(self, model: Model, name: str, api_key: str | None) -> None:
+    def __init__(self, model: Model, weights: Weights, name: str, api_key: str | None) -> None:
         self._model = model
         self._name = name
         self._api_key = api_key
-        self._engine = Engine(model)
+        self._weights = weights
+        self._engine = Engine(model, weights)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY_BYTES)
@@ -32,12 +40,18 @@ class Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/pause", self._pause)
+        app.router.add_post("/resume", self._resume)
+        app.router.add_get("/is_paused", self._is_paused)
+        app.router.add_post("/collective_rpc", self._reload_weights)
+        app.router.add_post("/update_weight_version", self._relabel_weights)
+        app.router.add_get("/weight_info", self._weight_info)
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            self._check_key(request.headers.get("Authorization", ""))
+            self._check_caller(request)
             return await handler(request)
         except StatusError as refusal:
             return _error(refusal.status, str(refusal))
@@ -72,19 +86,47 @@ class Routes:
         finish_reason = await asyncio.wrap_future(completion.outcome)
 
         read, written = len(body.prompt), len(completion.token_ids)
-        spans = [{"version": _WEIGHT_VERSION, "start": 0, "end": written}]
         choice = {
             "index": 0,
             "text": completion.text(),
             "finish_reason": finish_reason,
             "token_ids": completion.token_ids if body.return_token_ids else None,
             "logprobs": None if body.logprobs is None else {"token_logprobs": completion.logprobs},
-            "weight_versions": spans if body.return_weight_versions else None,
+            "weight_versions": completion.spans if body.return_weight_versions else None,
         }
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return _json({"object": "text_completion", "model": self._name, "choices": [choice], "usage": usage})
 
-    def _check_key(self, header: str) -> None:
+    async def _pause(self, request: web.Request) -> web.Response:
+        query = msgspec.convert(dict(request.query), PauseQuery, strict=False)
+        await asyncio.wrap_future(self._engine.pause(query.mode))
+        return _json({"status": "paused"})
+
+    async def _resume(self, _: web.Request) -> web.Response:
+        await asyncio.wrap_future(self._engine.resume())
+        return _json({"status": "resumed"})
+
+    async def _is_paused(self, _: web.Request) -> web.Response:
+        return _json({"is_paused": self._engine.pause_mode is not None})
+
+    async def _reload_weights(self, request: web.Request) -> web.Response:
+        body = msgspec.json.decode(await request.read(), type=ReloadRequest)
+        await asyncio.wrap_future(self._engine.load_weights(Path(body.kwargs.weights_path)))
+        return _json({"results": [None]})
+
+    async def _relabel_weights(self, request: web.Request) -> web.Response:
+        body = msgspec.json.decode(await request.read(), type=LabelRequest)
+        await asyncio.wrap_future(self._engine.relabel_weights(body.new_version))
+        return _json({"success": True, "new_version": body.new_version})
+
+    async def _weight_info(self, _: web.Request) -> web.Response:
+        return _json({"weight_version": self._weights.label})
+
+    def _check_caller(self, request: web.Request) -> None:
+        # A page in a browser can reach loopback, directly or under a DNS name that it has rebound.
+        if "Origin" in request.headers or request.host.partition(":")[0] not in ("127.0.0.1", "localhost"):
+            raise StatusError(403, "call 127.0.0.1 or localhost, and not from a web page")
+        header = request.headers.get("Authorization", "")
         given, expected = (text.encode(errors="replace") for text in (header, f"Bearer {self._api_key}"))
         if self._api_key and not hmac.compare_digest(given, expected):
             raise StatusError(401, "the API key is missing or wrong")

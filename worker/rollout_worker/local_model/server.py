@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import warnings
+from pathlib import Path
 
 from aiohttp import web
 
@@ -22,9 +23,9 @@ def main() -> int:
     if options.lifeline is not None:
         die_with_parent(options.lifeline)
     try:
+        listener = _bind(options.port)
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
             app = _load(options)
-        listener = _listen(options.port)
     except SetupError as error:
         print(f"error: {error}", flush=True)
         return 1
@@ -40,6 +41,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokenizer", help="a folder or a hub id; by default, the source")
     parser.add_argument("--max-context", type=int, help="lowers the model's own limit")
     parser.add_argument("--port", type=int, default=0, help="by default, a free one")
+    parser.add_argument("--weights-note", type=Path, help="a file that keeps updates across a restart")
     parser.add_argument("--lifeline", type=int, help="a pipe whose closing ends this process")
     return parser.parse_args()
 
@@ -49,6 +51,7 @@ def _load(options: argparse.Namespace) -> web.Application:
         # Here, because torch takes seconds to import, and may be missing.
         from rollout_worker.local_model.model import load_model
         from rollout_worker.local_model.routes import Routes
+        from rollout_worker.local_model.weights import Weights
     except (ImportError, OSError) as error:
         cause = _first_line(error)
         raise SetupError(f"the 'local' extra (torch and transformers) is needed: {cause}") from None
@@ -56,14 +59,19 @@ def _load(options: argparse.Namespace) -> web.Application:
         model = load_model(options.source, options.tokenizer, options.max_context)
     except Exception as error:
         raise SetupError(f"cannot load {options.source}: {_first_line(error)}") from None
-    return Routes(model, options.name, os.environ.get("LOCAL_MODEL_API_KEY")).application()
+    weights = Weights(model.network, options.source, options.weights_note)
+    return Routes(model, weights, options.name, os.environ.get("LOCAL_MODEL_API_KEY")).application()
 
 
-def _listen(port: int) -> socket.socket:
+def _bind(port: int) -> socket.socket:
+    """It does not listen yet, so callers are refused, and not left waiting, while the model loads."""
+    listener = socket.socket()
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        return socket.create_server((_HOST, port))
+        listener.bind((_HOST, port))
     except OSError as error:
-        raise SetupError(f"cannot listen on port {port}: {error.strerror}") from None
+        raise SetupError(f"cannot listen on local_model.port = {port}: {error.strerror}") from None
+    return listener
 
 
 async def _serve(app: web.Application, listener: socket.socket) -> None:

@@ -8,13 +8,19 @@ READY := .venv/ready
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run serve test test-peers test-base lint format schemas lock soak bench
+.PHONY: run serve learn learn-vllm test test-peers test-base lint format schemas lock soak bench
 
 run: $(READY)  ## Roll out the quickstart on the local model, through the HTTP service
 	$(BIN)/python examples/quickstart/demo.py
 
 serve: $(READY)  ## Serve the quickstart on port 8100
 	$(BIN)/rollout-worker serve --config examples/quickstart/worker.toml
+
+learn: $(READY)  ## Train a tiny model through the worker, on the local model
+	$(BIN)/python examples/grpo/run.py
+
+learn-vllm: $(READY) .peers/vllm/ready  ## The same on the real vLLM too, and draw docs/learning.svg
+	$(BIN)/python -m benchmarks.learning
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2

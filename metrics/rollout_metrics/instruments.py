@@ -15,11 +15,13 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+from prometheus_client.samples import Sample
+from prometheus_client.core import GaugeMetricFamily
 
 from rollout_metrics.calls import Payload
 from rollout_metrics.channels import Channel
 from rollout_metrics.rolling import RollingRate
-from rollout_schemas.records import FINAL_STATUSES, RolloutCompletion, StopReason
+from rollout_schemas.records import FINAL_STATUSES, StopReason
 
 RATE_WINDOW_S = 15
 RECENT_GROUPS = 256
@@ -36,9 +38,10 @@ class WorkerMetrics:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._refreshers: list[Callable[[], object]] = []
-        self._views: list[Callable[[], Iterable[Metric]]] = []
+        self._views: list[Callable[[], Iterable[Metric]]] = [self._reward_view]
         self.backends = tuple(backends)
         self.model_channels: dict[str, Channel] = {}  # by backend, where traffic is measured
+        self.measures_payloads = False
 
         counter, seconds, gauge = self.counter, self.seconds, self.gauge
 
@@ -54,6 +57,7 @@ class WorkerMetrics:
 
         self._generation_s = seconds("generation", "Answered calls to model servers.", "backend")
         self._scoring_s = seconds("scoring", "Running a group's rewards.")
+        self._reward_s = seconds("reward", "Running one reward on a group.", "reward")
         self._scoring_wait_s = seconds("scoring_wait", "From a group's last rollout to its scoring.")
         self._queue_wait_s = seconds("queue_wait", "From accepting a group to starting it.")
         self._delivery_wait_s = seconds("delivery_wait", "From a group being ready to its first hand-over.")
@@ -61,14 +65,19 @@ class WorkerMetrics:
         self._duration_s = seconds("duration", "Whole rollouts.")
 
         self.inflight = gauge("inflight", "Rollouts running now.")
+        self.queued_groups = gauge("queued_groups", "Groups that wait to start.")
         self.buffer_groups = gauge("buffer_groups", "Groups that are ready for the trainer.")
         self.pending_groups = gauge("pending_groups", "Groups that are accepted and not yet final.")
+        self.max_inflight = gauge("max_inflight", "The limit on rollouts running at once.")
+        self.max_pending_groups = gauge("max_pending_groups", "The limit on groups that are not yet final.")
+        self.waiting_leases = gauge("waiting_leases", "Lease calls that wait for groups.")
         self.scoring_queue_groups = gauge("scoring_queue_groups", "Groups that wait to be scored.")
         self.held_tokens = gauge("held_tokens", "Generated tokens whose group is not yet final.")
         self.policy_version = gauge("policy_version", "The version that the trainer last announced.")
         self.paused = gauge("paused", "1 while calls to the model servers are held.")
         self.backend_up = gauge("backend_up", "0 while a model server is taken out.", "backend")
         self.loop_lag_s = gauge("event_loop_lag_seconds", "The event loop's worst recent delay.")
+        self.loop_late_s = 0.0  # the sum of its delays
 
         # Looking a series up by its labels costs more than adding to it.
         self._series = functools.cache(lambda family, *labels: family.labels(*labels))
@@ -130,11 +139,11 @@ class WorkerMetrics:
         self._series(self._tool_calls, tool, outcome).inc()
         self._series(self._tool_s, tool).observe(duration_s)
 
-    def completion_ended(self, completion: RolloutCompletion) -> None:
-        self._series(self._completions, completion.stop_reason).inc()
-        self._duration_s.observe(completion.total_duration_s)
-        if rewrites := sum(turn.prompt_ids is not None for turn in completion.turns[1:]):
-            self._rewrites.inc(rewrites)
+    def completion_ended(self, stop_reason: str, duration_s: float, history_rewrites: int) -> None:
+        self._series(self._completions, stop_reason).inc()
+        self._duration_s.observe(duration_s)
+        if history_rewrites:
+            self._rewrites.inc(history_rewrites)
 
     def reward_failed(self, reward: str) -> None:
         self._reward_errors.labels(reward).inc()
@@ -145,6 +154,9 @@ class WorkerMetrics:
     def group_scored(self, figures: dict[str, float | None]) -> None:
         self._scoring_wait_s.observe((figures["wait_scoring_ms"] or 0) / 1000)
         self._scoring_s.observe((figures["scoring_time_ms"] or 0) / 1000)
+        for key, time_ms in figures.items():
+            if key.startswith("scoring_time_ms/"):
+                self._series(self._reward_s, key.partition("/")[2]).observe((time_ms or 0) / 1000)
         self._zero_variance.inc(figures["zero_variance"] or 0)
         self._recent_groups.append(figures)
 
@@ -154,6 +166,16 @@ class WorkerMetrics:
     def group_settled(self, status: str, tokens: int) -> None:
         self._groups.labels(status).inc()
         self._settled.labels(status).inc(tokens)
+
+    def _reward_view(self) -> Iterator[Metric]:
+        """There is no series until a group is scored, as 0 would read as a reward."""
+        if means := [mean for group in self._recent_groups if (mean := group["raw_reward_mean"]) is not None]:
+            yield GaugeMetricFamily("rollout_reward_mean", "Recent groups' mean raw reward.", fmean(means))
+
+    def samples(self, names: Iterable[str]) -> Iterator[Sample]:
+        """Only the series of these names, which costs far less than a scrape."""
+        for family in self._registry.restricted_registry(names).collect():
+            yield from family.samples
 
     def exposition(self) -> bytes:
         return generate_latest(self)

@@ -90,7 +90,8 @@ class RolloutCompletion(Record, kw_only=True):
     `prompt` is set only where an environment's first observation changed the group's prompt. `rewards`
     holds each reward's raw value and each ensemble's, and `reward_errors` why any failed. `raw_reward` is
     what `reward` would be with no normaliser. `disagreement` is the widest gap between an ensemble's
-    members. `metrics` holds the figures that the environment reported.
+    members. `metrics` holds the figures that the environment reported, and `info` all that a NeMo Gym
+    verifier added to the task's row.
     """
 
     turns: list[TurnRecord]
@@ -107,6 +108,7 @@ class RolloutCompletion(Record, kw_only=True):
     reward_errors: dict[str, str] = {}
     disagreement: float | None = None
     metrics: dict[str, float] = {}
+    info: dict[str, Any] = {}
 
     @property
     def messages(self) -> list[Message]:
@@ -115,7 +117,7 @@ class RolloutCompletion(Record, kw_only=True):
 
 
 class RolloutGroup(Record, kw_only=True):
-    """All rollouts of one prompt. `tools` names those that the model was offered.
+    """All rollouts of one prompt. `tools` and `rewards` name those that it was run with.
 
     An `eval_only` group came from a server that gives no token ids, and yields no sample.
     """
@@ -128,7 +130,9 @@ class RolloutGroup(Record, kw_only=True):
     prompt: list[Message]
     data: dict[str, Any]
     sampling: dict[str, Any]
+    max_turns: int | None = None
     tools: list[str] = []
+    rewards: list[str] = []
     environment: str | None = None
     eval_only: bool = False
     completions: list[RolloutCompletion]

@@ -1,5 +1,7 @@
 """The bodies that the worker answers with, besides the records themselves."""
 
+from typing import Any, TypedDict
+
 from rollout_schemas.records import Record, RolloutGroup, RolloutSample, Status
 from rollout_schemas.samples import to_samples
 
@@ -32,6 +34,17 @@ class LeaseReceipt(Record):
 
     lease_id: str
     group_ids: list[str]
+
+
+class RunResult(TypedDict):
+    """A NeMo Gym result, beside the row's other keys. With `mask_sample`, `reward` only holds the place."""
+
+    responses_create_params: dict[str, Any]
+    response: dict[str, Any]
+    reward: float
+    mask_sample: bool
+    failure_kind: str | None
+    failure_reason: str | None
 
 
 class Policy(Record):

@@ -196,6 +196,14 @@ class ScoreRequest(PromptedRequest):
         return completions
 
 
+class RunRequest(Body):
+    """A task row of NeMo Gym. Its further keys are the task's data."""
+
+    model_config = ConfigDict(extra="allow")
+
+    responses_create_params: dict[str, Any] = Field(examples=[{"input": "What is 2 + 3?"}])
+
+
 class LeaseRequest(Body):
     """Waits up to `wait_s` for `min_groups` to be ready, then takes up to `max_groups` of what is."""
 

@@ -1,6 +1,8 @@
 import asyncio
 import re
 
+import pytest
+
 from tests.support.fake_server import tool_call
 from tests.support.harness import ADD, target, until, worker_here, write_config
 
@@ -82,6 +84,7 @@ async def test_a_group_whose_tool_left_the_config_fails_with_the_reason(tmp_path
         assert "'add' was configured" in (await worker.reaches(group_id, "failed")).reason
 
 
+@pytest.mark.local_executor("it plants its fault in this process")
 async def test_a_fault_while_starting_one_group_does_not_stop_the_others(worker, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rollout_worker.rollout.model.Model.dialogues", lambda *_: 1 / 0)

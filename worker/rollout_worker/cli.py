@@ -138,27 +138,30 @@ def export(
 def stats(
     file: Annotated[Path, typer.Argument(help="A file of tasks or of rollouts.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
 ) -> None:
     """Print a file's aggregates."""
     from rollout_worker.commands.stats import show_stats
 
     with _plain_errors():
-        show_stats(file, as_json)
+        show_stats(file, as_json, prompt_column)
 
 
 @app.command()
 def view(
     path: Annotated[Path, typer.Argument(help="A data folder, or a JSONL file of tasks or of rollouts.")],
-    host: str = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8101,
+    config: ConfigOption = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8101,
     no_auth: NoAuthOption = False,
 ) -> None:
     """Serve the viewer for what is on disk."""
     from rollout_worker.commands.runtime import run_main
     from rollout_worker.commands.view import view
 
-    with _plain_errors():
-        run_main(view(path, host, port, no_auth))
+    settings = _configure(config, is_quiet=True) if config or _DEFAULT_CONFIG.is_file() else None
+    with _plain_errors(settings):
+        run_main(view(path, settings, host, port, no_auth))
 
 
 @app.command()

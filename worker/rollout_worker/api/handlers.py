@@ -9,8 +9,10 @@ from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas import GroupRequest, to_samples
 from rollout_schemas.replies import Health, Lease, LeaseReceipt, PauseState, SampleList
 from rollout_schemas.requests import AckRequest, EmptyRequest, LeaseRequest, PolicyRequest, ScoreRequest
+from rollout_worker.api.gym_rows import admit_row
 from rollout_worker.api.wire import for_wire, read_body, read_json, reply, validated
 from rollout_worker.errors import Refusal
+from rollout_worker.integrations.nemo_gym import run_result
 from rollout_worker.service.admission import Admission
 from rollout_worker.service.coordinator import Coordinator
 from rollout_worker.store import groups, leases
@@ -62,6 +64,14 @@ class Handlers:
         await self._coordinator.submit([submission], is_direct=True)
         (stored,) = await self._coordinator.finished([submission.spec.group_id])
         return reply(request, for_wire(request, stored))
+
+    async def run(self, request: Request) -> Response:
+        """Roll a NeMo Gym task out once, and answer as a Gym agent does, with token ids and logprobs."""
+        row = await read_json(request)
+        submission = admit_row(row, self._admission)
+        await self._coordinator.submit([submission], is_direct=True)
+        (stored,) = await self._coordinator.finished([submission.spec.group_id])
+        return reply(request, run_result(row, stored.decoded(), self._coordinator.policy.model))
 
     async def read_group(self, request: Request) -> Response:
         """Read a group. Its completions are empty until it has finished."""
@@ -115,13 +125,13 @@ class Handlers:
     async def pause(self, request: Request) -> Response:
         """Hold new calls to the model servers. Those in flight go on."""
         await read_body(request, EmptyRequest)
-        self._coordinator.set_paused(True)
+        await self._coordinator.set_paused(True)
         return reply(request, PauseState(True))
 
     async def resume(self, request: Request) -> Response:
         """Release the calls that a pause held."""
         await read_body(request, EmptyRequest)
-        self._coordinator.set_paused(False)
+        await self._coordinator.set_paused(False)
         return reply(request, PauseState(False))
 
     async def stats(self, request: Request) -> Response:

@@ -42,7 +42,7 @@ class ServerPool:
         self.is_paused = False
         redact, timeout_s = Redactor(config.secrets), config.rollout.request_timeout_s
         self.servers = [
-            Server(backend, Transport(session, backend, timeout_s, redact), self._server_changed)
+            Server(backend, Transport(session, backend, timeout_s, redact), self._wake)
             for backend in backends
         ]
         self._changed = asyncio.Event()
@@ -107,10 +107,6 @@ class ServerPool:
         return "; ".join(
             f"{server.name}: {server.problem}" for server in self.servers if server.state != "up"
         )
-
-    def _server_changed(self, server: Server) -> None:
-        self.metrics.backend_up.labels(server.name).set(server.state != "down")
-        self._wake()
 
     def _wake(self) -> None:
         self._changed.set()
@@ -207,7 +203,7 @@ class Route:
         pool = self._pool
         version, started_at = pool.policy.version, time.perf_counter()
         outcome, tokens = "cancelled", 0
-        sizes = Payload() if pool.metrics.model_channels else None
+        sizes = Payload() if pool.metrics.measures_payloads else None
         self._dispatched[version] += 1
         try:
             generation = exchange.read(await server.transport.post(exchange.path, exchange.body, sizes))

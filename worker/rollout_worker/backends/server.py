@@ -5,13 +5,15 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from rollout_worker.backends.exchange import BackendError
 from rollout_worker.backends.transport import Transport
 from rollout_worker.config import BackendConfig
 
 logger = logging.getLogger(__name__)
+
+ServerState: TypeAlias = Literal["up", "busy", "down"]
 
 _FAILURES_TO_TAKE_OUT = 3
 _FIRST_PROBE_S = 0.1
@@ -23,13 +25,11 @@ _LONGEST_REST_S = 30.0
 class Server:
     """`busy` means that it asked for a wait, with 503 or 429; `down`, that it fails or cannot be reached."""
 
-    def __init__(
-        self, config: BackendConfig, transport: Transport, on_change: Callable[["Server"], None]
-    ) -> None:
+    def __init__(self, config: BackendConfig, transport: Transport, on_change: Callable[[], None]) -> None:
         self.config = config
         self.name = config.label
         self.transport = transport
-        self.state: Literal["up", "busy", "down"] = "down"
+        self.state: ServerState = "down"
         self.problem = "not probed yet"
         self.max_context: int | None = None
         self.models: list[str] = []
@@ -45,7 +45,6 @@ class Server:
     async def start(self) -> None:
         await self._probe()
         if self.state != "up":
-            self._on_change(self)
             logger.warning("%s is not ready (%s); it is probed until it is", self.name, self.problem)
             self._recovery = asyncio.create_task(self._recover(_FIRST_PROBE_S))
 
@@ -115,7 +114,7 @@ class Server:
         lengths = [length for card in cards if isinstance(length := card.get("max_model_len"), int)]
         self.max_context = max(lengths, default=None)
 
-    def _set(self, state: Literal["up", "busy", "down"], problem: str) -> None:
+    def _set(self, state: ServerState, problem: str) -> None:
         problem = self.transport.redact(problem)
         if state == "up":
             self.up_since = time.monotonic()
@@ -126,4 +125,4 @@ class Server:
         is_change = state != self.state
         self.state, self.problem = state, problem
         if is_change:
-            self._on_change(self)
+            self._on_change()

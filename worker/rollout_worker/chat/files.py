@@ -31,6 +31,9 @@ class TokenizerFiles:
             raise SetupError(f"{source} has no tokenizer.json; set model.tokenizer to a source that has one")
         return cls(source, folder)
 
+    def contents(self) -> dict[str, bytes]:
+        return {name: path.read_bytes() for name in _FILES if (path := self.folder / name).is_file()}
+
     def read(self, name: str) -> dict[str, Any]:
         """A missing file is empty."""
         path = self.folder / name

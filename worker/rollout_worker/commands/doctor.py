@@ -8,15 +8,17 @@ from rich.console import Console
 from rich.text import Text
 
 from rollout_metrics.instruments import WorkerMetrics
-from rollout_worker.app import backends_of, raise_file_limit
+from rollout_worker.app import backends_of
 from rollout_worker.backends.pool import ServerPool
 from rollout_worker.commands.reward_checks import RewardChecks, read_first_tasks
 from rollout_worker.commands.server_checks import Finding, ServerChecks
 from rollout_worker.config import Config
+from rollout_worker.config.local_model import LocalModelConfig
 from rollout_worker.errors import SetupError
 from rollout_worker.local_model.process import require_local_extra
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.registry import Plugins
+from rollout_worker.process_tuning import raise_file_limit
 from rollout_worker.rollout.assembly import reply_roles
 from rollout_worker.rollout.model import Model
 
@@ -71,7 +73,8 @@ async def examine(config: Config, reward_runs: int = 3) -> bool:
     with report.failing_as("model server"):
         if not config.backends:
             require_local_extra()
-        async with backends_of(config) as backends:
+        # On a free port, since a running worker may hold the configured one.
+        async with backends_of(config.model_copy(update={"local_model": LocalModelConfig()})) as backends:
             for backend in backends:
                 async with ServerPool.open(config, [backend], WorkerMetrics()) as pool:
                     async for finding in ServerChecks(pool, model, has_tools).findings():

@@ -14,6 +14,7 @@ from rollout_schemas import RolloutGroup, to_json
 from rollout_worker.app import Worker, run_worker
 from rollout_worker.commands.summary import RunSummary
 from rollout_worker.config import Config
+from rollout_worker.config.local_model import LocalModelConfig
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.store.groups import Submission
 from rollout_worker.tasks import Task, TaskFile
@@ -39,9 +40,16 @@ async def run_tasks(
 async def _run(config: Config, tasks: TaskFile, out_path: Path) -> bool:
     total = len(tasks)
     with tempfile.TemporaryDirectory(prefix="rollout-worker-") as folder:
-        # Its own port and store, so that it can run beside `serve` with the same config. And no feed.
+        # Its own port and store, so that it can run beside `serve` with the same config. No feed, no push.
         own = {"host": "127.0.0.1", "port": 0, "data_dir": Path(folder), "keep_settled_mb": 0}
-        config = config.model_copy(update={"server": config.server.model_copy(update=own), "tasks": {}})
+        config = config.model_copy(
+            update={
+                "server": config.server.model_copy(update=own),
+                "tasks": {},
+                "push": None,
+                "local_model": LocalModelConfig(),
+            }
+        )
         async with run_worker(config) as worker:
             _check(worker, tasks)
             summary, started_at = RunSummary(), time.perf_counter()

@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import gc
 import os
 import signal
 from collections.abc import Callable, Coroutine
@@ -12,8 +11,6 @@ import uvloop
 
 T = TypeVar("T")
 
-# Rollouts make many short-lived objects and next to no cycles, so the default of 700 only costs time.
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 # An orderly stop needs less than this to close environments, connections and the store.
 _CLOSING_S = 10
 _STDERR_FD = 2
@@ -46,10 +43,3 @@ def on_stop_signal(
     numbers = (signal.SIGINT, signal.SIGTERM)
     for number in numbers:
         signal.signal(number, handle)
-
-
-def tune_garbage_collector() -> None:
-    """Call once everything is loaded."""
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

@@ -4,8 +4,9 @@ import asyncio
 import logging
 
 from rollout_worker.app import run_worker
-from rollout_worker.commands.runtime import on_stop_signal, tune_garbage_collector
+from rollout_worker.commands.runtime import on_stop_signal
 from rollout_worker.config import Config
+from rollout_worker.process_tuning import tune_garbage_collector
 
 logger = logging.getLogger(__name__)
 

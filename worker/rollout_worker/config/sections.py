@@ -14,6 +14,7 @@ from pydantic import (
 
 from rollout_schemas.records import UNKNOWN_TOOL
 from rollout_schemas.requests import Sampling
+from rollout_worker.config.executor import ExecutorConfig
 from rollout_worker.config.feed import CurriculumConfig, FeedConfig, TaskFileConfig
 from rollout_worker.config.local_model import LocalModelConfig
 from rollout_worker.config.mcp import McpConfig
@@ -107,6 +108,7 @@ class Config(Section):
     model: ModelConfig
     backends: list[BackendConfig] = []
     local_model: LocalModelConfig = LocalModelConfig()
+    executor: ExecutorConfig = ExecutorConfig()
     sampling: Sampling = Sampling()
     rollout: RolloutConfig = RolloutConfig()
     tools: dict[PluginName, ToolConfig] = {}
@@ -158,6 +160,10 @@ class Config(Section):
             raise ValueError('backends: eval_only needs kind = "responses"')
         if self.eval_only and any(reward.builtin == "length_penalty" for reward in self.rewards.values()):
             raise ValueError("rewards: length_penalty counts token ids, and an eval_only server gives none")
+        if self.executor.kind == "ray" and self.executor.address and not self.backends:
+            raise ValueError(
+                "executor.address: a cluster cannot reach the local model; add [[backends]]"
+            )
         if not self.tasks and (lone := self.model_fields_set & {"feed", "curriculum"}):
             raise ValueError(f"[{min(lone)}] needs a task file: add [tasks.NAME] with a path")
         return self

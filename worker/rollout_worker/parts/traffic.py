@@ -47,7 +47,7 @@ class Traffic(Part):
         self._saved_requests = 0
         # Not the event loop's own threads, which users' code can fill.
         self._compressors = ThreadPoolExecutor(_COMPRESSORS, "gzip") if settings.compress_replies else None
-        metrics.model_channels = self._peers["model"]
+        metrics.model_channels, metrics.measures_payloads = self._peers["model"], True
         metrics.add_view(lambda: channel_families(self._channels))
         store.watchers.append(self._watch)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,7 @@ async def run_rewards(
     prompt: list[Message],
     data: dict[str, Any],
     completions: Sequence[RolloutCompletion],
+    durations_s: dict[str, float] | None = None,
 ) -> dict[str, list[Score]]:
     """Call each reward once, all at the same time. One that fails as a whole fails for every completion."""
     rows = [
@@ -57,10 +59,14 @@ async def run_rewards(
     ]
     packed = pickle.dumps((pickle.dumps((prompt, data)), rows))
 
-    async def run(reward: Reward) -> list[Score]:
+    async def run(name: str, reward: Reward) -> list[Score]:
+        started_at = time.perf_counter()
         try:
             return await reward(packed)
         except PluginFailure as failure:
             return [str(failure)] * len(completions)
+        finally:
+            if durations_s is not None:
+                durations_s[name] = time.perf_counter() - started_at
 
-    return dict(zip(rewards, await asyncio.gather(*map(run, rewards.values())), strict=True))
+    return dict(zip(rewards, await asyncio.gather(*map(run, rewards, rewards.values())), strict=True))

@@ -10,7 +10,7 @@ from rollout_schemas.samples import tool_metrics
 from rollout_worker.config import Config
 from rollout_worker.scoring.figures import Figures, environment_figures, reward_figures
 from rollout_worker.scoring.scorer import Scorer
-from rollout_worker.service.executor import GroupRun
+from rollout_worker.service.execution import GroupRun
 from rollout_worker.service.part import Part
 from rollout_worker.store.groups import Result
 
@@ -39,10 +39,11 @@ class Concluder:
         figures: Figures = {
             **reward_figures(completions, self._config.solved_at),
             **environment_figures(completions),
-            "generated_tokens": run.route.tokens,
-            "generation_tok_per_s": run.route.tokens / max(run.generation_s, 1e-6),
+            "generated_tokens": run.usage.tokens,
+            "generation_tok_per_s": run.usage.tokens / max(run.generation_s, 1e-6),
             "generation_time_ms": 1000 * run.generation_s,
             "scoring_time_ms": 1000 * run.scoring_s,
+            **{f"scoring_time_ms/{name}": 1000 * took_s for name, took_s in run.reward_s.items()},
             "wait_scoring_ms": 1000 * run.scoring_wait_s,
             "buffer_qsize": buffered_groups,
             **tool_metrics(turns, run.spec.tools),
@@ -54,11 +55,11 @@ class Concluder:
         )
         if run.scores:
             self._metrics.group_scored(figures)
-        versions = run.route.versions()
+        versions = run.usage.versions()
         oldest_and_newest = (min(versions), max(versions)) if versions else (None, None)
         blobs = to_msgpack(figures), to_msgpack(completions)
         return Result(
-            status, reason, run.route.tokens, oldest_and_newest, *blobs, [*filter(None, noted)]
+            status, reason, run.usage.tokens, oldest_and_newest, *blobs, [*filter(None, noted)]
         ), figures
 
 

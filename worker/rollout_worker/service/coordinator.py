@@ -18,14 +18,13 @@ from rollout_schemas import to_msgpack
 from rollout_schemas.replies import Accepted, Policy
 from rollout_schemas.requests import LeaseRequest, PolicyRequest
 from rollout_worker.backends.policy import PolicyState
-from rollout_worker.backends.pool import ServerPool
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import describe
 from rollout_worker.scoring.figures import Figures
 from rollout_worker.service.conclusion import Concluder, log_group
-from rollout_worker.service.executor import Executor, GroupRun
+from rollout_worker.service.execution import Executor, GroupRun
 from rollout_worker.service.ledger import Ledger
 from rollout_worker.service.part import Part
 from rollout_worker.store import groups, leases
@@ -46,13 +45,12 @@ class Coordinator:
         config: Config,
         store: Database,
         executor: Executor,
-        servers: ServerPool,
         metrics: WorkerMetrics,
         concluder: Concluder,
         parts: Sequence[Part],
     ) -> None:
         self.store = store
-        self._config, self._executor, self._servers, self._metrics = config, executor, servers, metrics
+        self._config, self._executor, self._metrics = config, executor, metrics
         self._max_staleness = config.delivery.max_staleness
         self._concluder, self._parts = concluder, parts
         self._part_tasks: list[asyncio.Task[None]] = []
@@ -61,13 +59,16 @@ class Coordinator:
         self._runs: dict[str, GroupRun] = {}
         self._run_tasks: set[asyncio.Task[None]] = set()
         self._unsaved: dict[str, str] = {}  # finished groups that the store turned down, and why
+        self._policy, self._is_paused = PolicyState(), False
         self._policy_lock = asyncio.Lock()
         self._is_draining = self._is_stopped = False
         store.on_commit = self._ledger.apply
         executor.on_room = self._may_start.set
+        metrics.max_inflight.set(config.server.max_inflight)
+        metrics.max_pending_groups.set(config.server.max_pending_groups)
         metrics.held_tokens.set_function(self._held_tokens)
-        metrics.policy_version.set_function(lambda: servers.policy.version)
-        metrics.paused.set_function(lambda: servers.is_paused)
+        metrics.policy_version.set_function(lambda: self._policy.version)
+        metrics.paused.set_function(lambda: self._is_paused)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -83,7 +84,6 @@ class Coordinator:
             for chore in chores:
                 chore.cancel()
             await asyncio.wait(chores)
-            await self._executor.close()
             await asyncio.gather(*self._part_tasks, return_exceptions=True)
             for part in self._parts:
                 await part.stop()
@@ -153,7 +153,7 @@ class Coordinator:
                 )
                 if taken[0] or is_last:
                     return taken
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError), self._metrics.waiting_leases.track_inprogress():
                 async with asyncio.timeout(left_s):
                     await changed.wait()
             if await caller_left():  # else its groups would be out of reach until the lease expired
@@ -166,49 +166,60 @@ class Coordinator:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self._servers.policy.version, self._servers.policy.model or self._config.model.name)
+        return Policy(self._policy.version, self._policy.model or self._config.model.name)
 
     async def set_policy(self, request: PolicyRequest) -> Policy:
         async with self._policy_lock:
-            before = self._servers.policy
+            before = self._policy
             after = before.announce(request.version, request.model, request.label)
             # Memory goes first. A run that ends before this point is in the store's queue ahead of the
             # change, and is judged there; any other is judged here.
-            self._servers.policy = after
+            await self._steer(after)
             for run in self._runs.values():
                 self._stop_if_stale(run, after.version, is_rollback=after.version < before.version)
             try:
                 await self.store.run(groups.set_policy, after.version, to_msgpack(after))
             except Refusal:
-                self._servers.policy = before
+                await self._steer(before)
                 raise
             return self.policy
 
-    def set_paused(self, is_paused: bool) -> None:
-        self._servers.set_paused(is_paused)
+    async def set_paused(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        await self._steer(self._policy)
         self._may_start.set()
 
     def unready_reason(self) -> str | None:
         if self._is_draining:
             return "the worker is stopping"
-        if all(server.state == "down" for server in self._servers.servers):
+        if reason := self._executor.unready_reason():
+            return reason
+        if all(server.state == "down" for server in self._executor.load().servers.values()):
             return "no model server is up"
         return self.store.problem or next(iter(self._unsaved.values()), None)
 
-    def stats(self) -> dict[str, Any]:
-        counts = self._ledger.groups
+    def state(self) -> dict[str, Any]:
+        counts, load = self._ledger.groups, self._executor.load()
         return {
-            "policy_version": self._servers.policy.version,
-            "paused": self._servers.is_paused,
-            "inflight": self._executor.inflight,
+            "policy_version": self._policy.version,
+            "paused": self._is_paused,
+            "inflight": load.inflight,
             "pending_groups": {status: counts[status] for status in ("queued", "running", "ready", "leased")},
             "held_tokens": self._held_tokens(),
-            "backends": {
-                item.name: {"state": item.state, "rollouts": item.load} for item in self._servers.servers
-            },
+            "backends": {name: server._asdict() for name, server in load.servers.items()},
+            **self._executor.stats(),
+        }
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            **self.state(),
             **self._metrics.stats(),
             **{key: value for part in self._parts for key, value in part.stats().items()},
         }
+
+    async def _steer(self, policy: PolicyState) -> None:
+        self._policy = policy
+        await self._executor.steer(policy, self._is_paused)
 
     def _has_no_more_coming(self) -> bool:
         counts = self._ledger.groups
@@ -225,10 +236,10 @@ class Coordinator:
 
     def _held_tokens(self) -> int:
         running = (run for group_id, run in self._runs.items() if self._ledger.is_unfinished(group_id))
-        return self._ledger.stored_tokens + sum(run.route.tokens for run in running)
+        return self._ledger.stored_tokens + sum(run.usage.tokens for run in running)
 
     def _stop_if_stale(self, run: GroupRun, version: int, is_rollback: bool) -> None:
-        versions = run.route.versions()
+        versions = run.usage.versions()
         if versions and is_rollback and max(versions) > version:
             run.stop("stale", f"it has tokens from version {max(versions)}, since rolled back")
         elif versions and version - min(versions) > self._max_staleness:
@@ -240,7 +251,8 @@ class Coordinator:
         self._ledger.apply(await self.store.run(groups.pending))
         self._metrics.tokens_recovered(self._ledger.stored_tokens)
         if saved := await self.store.run(Transaction.get, "policy"):
-            self._servers.policy = msgspec.msgpack.decode(saved, type=PolicyState)
+            self._policy = msgspec.msgpack.decode(saved, type=PolicyState)
+        await self._steer(self._policy)
         if moved := await self.store.run(groups.recover, self._config.server.max_attempts):
             logger.warning(
                 "the last run did not stop in order: %d groups run again, and %d are given up",
@@ -252,7 +264,7 @@ class Coordinator:
         while not self._is_draining:
             self._may_start.clear()
             slots = min(self._executor.free_slots, _SLOTS_AT_ONCE)
-            if slots <= 0 or not self._ledger.groups["queued"] or self._servers.is_paused or self._unsaved:
+            if slots <= 0 or not self._ledger.groups["queued"] or self._is_paused or self._unsaved:
                 await self._may_start.wait()
                 continue
             try:
@@ -276,7 +288,7 @@ class Coordinator:
         except Exception as error:
             logger.exception("group %r failed unexpectedly", run.spec.group_id)
             reason = Redactor(self._config.secrets)(f"internal error: {describe(error)}")
-            empty = Result("failed", reason, run.route.tokens, (None, None), to_msgpack({}), to_msgpack([]))
+            empty = Result("failed", reason, run.usage.tokens, (None, None), to_msgpack({}), to_msgpack([]))
             await self._save(run, empty, {})
         finally:
             del self._runs[run.spec.group_id]

@@ -1,4 +1,4 @@
-"""Runs groups: generation in rollout slots, then raw rewards in a stage of their own.
+"""Runs groups in this process: generation in rollout slots, then raw rewards in a stage of their own.
 
 - Slots go to rollouts in the order in which their groups were started, so that older groups finish first.
 - A rollout gives its slot back before its group is scored.
@@ -6,23 +6,24 @@
 """
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from rollout_metrics.instruments import WorkerMetrics
-from rollout_schemas.records import FinalStatus, RolloutCompletion
 from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.policy import PolicyState
 from rollout_worker.backends.pool import Route, ServerPool
-from rollout_worker.config import Config
+from rollout_worker.config import BackendConfig, Config
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import Score
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.plugins.rewards import run_rewards
-from rollout_worker.rollout.assembly import missing_plugin, rollouts_of
+from rollout_worker.rollout.assembly import missing_plugin, reply_roles, rollouts_of
 from rollout_worker.rollout.loop import Rollout, RolloutServices
 from rollout_worker.rollout.model import Model
+from rollout_worker.service.execution import GroupRun, Load, ServerView
 
 T = TypeVar("T")
 
@@ -30,37 +31,16 @@ T = TypeVar("T")
 _CLOSING_GRACE_S = 3.0
 
 
-@dataclass
-class GroupRun:
-    """A group on its way through the executor. `scores` holds raw rewards by completion index."""
-
-    spec: GroupSpec
-    route: Route
-    completions: list[RolloutCompletion] = field(default_factory=list)
-    scores: dict[int, dict[str, Score]] = field(default_factory=dict)
-    generation_s: float = 0.0
-    scoring_wait_s: float = 0.0
-    scoring_s: float = 0.0
-    fate: tuple[FinalStatus, str] | None = None
-    tasks: list[asyncio.Task[None]] = field(default_factory=list)
-
-    def stop(self, status: FinalStatus, reason: str) -> None:
-        """End the run early. What it has recorded so far is kept."""
-        if self.fate is None:
-            self.fate = status, reason
-            for task in self.tasks:
-                task.cancel()
-
-
 async def _raise(error: Exception) -> None:
     raise error
 
 
-class Executor:
+class LocalExecutor:
     def __init__(
         self, config: Config, model: Model, plugins: Plugins, servers: ServerPool, metrics: WorkerMetrics
     ) -> None:
         self.on_room: Callable[[], None] = lambda: None
+        self.catalog = plugins.catalog()
         self._config, self._model, self._plugins, self._servers = config, model, plugins, servers
         self._metrics = metrics
         self._redact = Redactor(config.secrets)
@@ -71,12 +51,28 @@ class Executor:
         self._scorers = asyncio.Semaphore(config.scoring.concurrency)
         self._unfinished_rollouts = self._running_rollouts = self._groups_to_score = 0
         self._detached: set[asyncio.Task[Any]] = set()
-        metrics.inflight.set_function(lambda: self._running_rollouts)
-        metrics.scoring_queue_groups.set_function(lambda: self._groups_to_score)
 
-    @property
-    def inflight(self) -> int:
-        return self._running_rollouts
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(
+        cls,
+        config: Config,
+        backends: contextlib.AbstractAsyncContextManager[list[BackendConfig]],
+        metrics: WorkerMetrics,
+    ) -> AsyncIterator["LocalExecutor"]:
+        """`backends` is entered once the users' code has loaded, because a local model is slow to start."""
+        plugins = Plugins(config)
+        model = Model(config, reply_roles(plugins))
+        async with (
+            plugins.running(),
+            backends as running_backends,
+            ServerPool.open(config, running_backends, metrics) as servers,
+        ):
+            executor = cls(config, model, plugins, servers, metrics)
+            try:
+                yield executor
+            finally:
+                await executor._close()
 
     @property
     def free_slots(self) -> int:
@@ -84,20 +80,34 @@ class Executor:
             return 0
         return self._config.server.max_inflight - self._unfinished_rollouts
 
+    def load(self) -> Load:
+        servers = {server.name: ServerView(server.state, server.load) for server in self._servers.servers}
+        return Load(self._running_rollouts, self._groups_to_score, servers)
+
+    def unready_reason(self) -> str | None:
+        return None
+
+    def stats(self) -> dict[str, Any]:
+        return {}
+
+    async def steer(self, policy: PolicyState, is_paused: bool) -> None:
+        self._servers.policy = policy
+        self._servers.set_paused(is_paused)
+
     def start(self, spec: GroupSpec) -> tuple[GroupRun, Coroutine[Any, Any, None]]:
-        """Queue the group's rollouts for slots now. The coroutine ends when the run has."""
-        run = GroupRun(spec, Route(self._servers, spec.n), list(spec.given))
+        route = Route(self._servers, spec.n)
+        run = GroupRun(spec, route, list(spec.given))
         if missing := self._no_longer_configured(spec):
             run.stop("failed", f"{missing!r} was configured when the group was accepted, and is not now")
         try:
-            rollouts = [] if missing or spec.given else self._rollouts_of(run)
+            rollouts = [] if missing or spec.given else self._rollouts_of(spec, route)
         except Exception as error:  # it must end this group, not the caller that starts all groups
             return run, _raise(error)
         for rollout in rollouts:
-            self._start_rollout(run, rollout)
+            self._start_rollout(run, route, rollout)
         return run, self._complete(run, rollouts, time.perf_counter())
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         if self._detached:
             await asyncio.wait(self._detached, timeout=_CLOSING_GRACE_S)
         for task in self._detached:
@@ -108,14 +118,16 @@ class Executor:
             return "eval_only" if spec.eval_only else "training"
         return missing_plugin(spec, self._plugins)
 
-    def _rollouts_of(self, run: GroupRun) -> list[Rollout]:
-        return rollouts_of(run.spec, run.route, self._model, self._plugins, self._services)
+    def _rollouts_of(self, spec: GroupSpec, route: Route) -> list[Rollout]:
+        return rollouts_of(spec, route, self._model, self._plugins, self._services)
 
-    def _start_rollout(self, run: GroupRun, rollout: Rollout) -> None:
+    def _start_rollout(self, run: GroupRun, route: Route, rollout: Rollout) -> None:
         def ended(_: object) -> None:  # a callback, because a task can be cancelled before it has begun
             self._unfinished_rollouts -= 1
-            run.route.rollout_ended()
-            self._metrics.completion_ended(rollout.completion)
+            route.rollout_ended()
+            completion = rollout.completion
+            rewrites = sum(turn.prompt_ids is not None for turn in completion.turns[1:])
+            self._metrics.completion_ended(completion.stop_reason, completion.total_duration_s, rewrites)
             self.on_room()
 
         self._unfinished_rollouts += 1
@@ -156,7 +168,9 @@ class Executor:
         run.scoring_wait_s = started_at - queued_at
         rewards = {name: self._plugins.rewards[name] for name in spec.rewards}
         # If the group is stopped now, its rewards run on: killing a warm process would cost other groups.
-        scoring = self._detach(run_rewards(rewards, spec.prompt, spec.data, list(scorable.values())))
+        scoring = self._detach(
+            run_rewards(rewards, spec.prompt, spec.data, list(scorable.values()), run.reward_s)
+        )
         scoring.add_done_callback(lambda _: self._scorers.release())
         columns = await asyncio.shield(scoring)
         run.scoring_s = time.perf_counter() - started_at

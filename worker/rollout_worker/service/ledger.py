@@ -19,6 +19,7 @@ class Ledger:
         self._metrics = metrics
         self._on_queued = on_queued
         self._unfinished: dict[str, asyncio.Event] = {}
+        metrics.queued_groups.set_function(lambda: self.groups["queued"])
         metrics.buffer_groups.set_function(lambda: self.groups["ready"])
         metrics.pending_groups.set_function(self.groups.total)
 

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from pathlib import Path
 from typing import TextIO
 
@@ -36,7 +36,7 @@ def read_requests(
     """Yield each row's line, and the fields of its request."""
     forms = RowForms(path, prompt_column, data_columns)
     try:
-        for line, row in _rows(path, prompt_column, spool_dir):
+        for line, row in read_rows(path, prompt_column, spool_dir):
             try:
                 fields = forms.fields_of(row)
             except ValueError as error:
@@ -46,7 +46,13 @@ def read_requests(
         raise SetupError(f"{path}:{error.line}: {error}") from None
 
 
-def _rows(path: Path, prompt_column: str | None, spool_dir: Path | None) -> NumberedRows:
+def read_rows(
+    path: Path,
+    prompt_column: str | None,
+    spool_dir: Path | None,
+    from_table: Callable[[NumberedRows], NumberedRows] = iter,
+) -> NumberedRows:
+    """Raises `BadRow` too. The rows of a CSV or TSV file, whose cells are text, go through `from_table`."""
     with open_bytes(path) as raw:
         start = raw.peek(32)
         for magic, complaint in _OTHER_FORMATS.items():
@@ -57,12 +63,15 @@ def _rows(path: Path, prompt_column: str | None, spool_dir: Path | None) -> Numb
             yield from parquet_rows(raw, path, spool_dir)
         else:
             with as_text(raw, path) as file:
-                yield from _text_rows(file, ending, prompt_column)
+                yield from _text_rows(file, ending, prompt_column, from_table)
 
 
-def _text_rows(file: TextIO, ending: str, prompt_column: str | None) -> NumberedRows:
+def _text_rows(
+    file: TextIO, ending: str, prompt_column: str | None, from_table: Callable[[NumberedRows], NumberedRows]
+) -> NumberedRows:
     start = file.read(_START_CHARS)
     opens_as_json = start.lstrip().startswith('{"' if ending in _TABLE_ENDINGS else ("{", "["))
     if opens_as_json or ending in _JSON_ENDINGS:
         return json_rows(file, start)
-    return table_rows(itertools.chain(io.StringIO(start + file.readline()), file), prompt_column)
+    lines = itertools.chain(io.StringIO(start + file.readline()), file)
+    return from_table(table_rows(lines, prompt_column))

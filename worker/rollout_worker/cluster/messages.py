@@ -1,0 +1,73 @@
+"""What the coordinator and an actor tell each other. Orders and reports cross as msgpack."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rollout_metrics.calls import Payload
+from rollout_schemas.records import FinalStatus, RolloutCompletion
+from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.policy import PolicyState
+from rollout_worker.config import BackendConfig
+from rollout_worker.plugins.outcomes import Score
+from rollout_worker.service.execution import Load
+
+
+class Setup(NamedTuple):
+    """`model_files` are by name. There are none unless files are shipped."""
+
+    version: str
+    settings: dict[str, Any]
+    folder: Path
+    is_shipped: bool
+    model_files: dict[str, bytes]
+    backends: list[BackendConfig]
+
+
+class Orders(msgspec.Struct, array_like=True):
+    """A batch. Batches are numbered from 1, and each is sent when the one before it has arrived."""
+
+    number: int
+    steering: tuple[PolicyState, bool] | None = None
+    starts: list[GroupSpec] = []
+    stops: list[tuple[str, FinalStatus, str]] = []
+
+
+class Events(msgspec.Struct, array_like=True):
+    """The arguments of calls to `WorkerMetrics`, and log lines as logger, level and text."""
+
+    model_calls: list[tuple[str, str, float, int, Payload | None]] = []
+    tool_calls: list[tuple[str, str, float]] = []
+    completions: list[tuple[str, float, int]] = []
+    logs: list[tuple[str, int, str]] = []
+    loop_late_s: float = 0.0
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    completions: list[RolloutCompletion]
+    scores: dict[int, dict[str, Score]]
+    generation_s: float
+    scoring_wait_s: float
+    scoring_s: float
+    reward_s: dict[str, float]
+    fate: tuple[FinalStatus, str] | None
+
+
+class Progress(msgspec.Struct, array_like=True):
+    """`outcome` is there once the group has ended."""
+
+    group_id: str
+    tokens: int
+    versions: set[int]
+    outcome: Outcome | None = None
+
+
+class Report(msgspec.Struct, array_like=True):
+    """One moment of an actor, and all that happened since its last report. So the tokens in both add up."""
+
+    orders_seen: int
+    free_slots: int
+    load: Load
+    events: Events
+    progress: list[Progress]

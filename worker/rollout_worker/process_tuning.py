@@ -1,0 +1,38 @@
+"""Settings for a process that runs many rollouts: its limit on open files, and its garbage collector."""
+
+import contextlib
+import gc
+import resource
+
+# Beside a connection for each rollout: the trainer's connections, the store, and what users' code opens.
+_SPARE_FILES = 256
+# Rollouts make many short-lived objects and next to no cycles, so the default of 700 only costs time.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+
+
+def raise_file_limit(max_inflight: int) -> str | None:
+    """Return an explanation if the limit is too low all the same."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = max_inflight + _SPARE_FILES
+    if soft == resource.RLIM_INFINITY:
+        return None
+    wanted = max(4 * needed, 8192)
+    for limit in (wanted, needed):
+        limit = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        if limit > soft:
+            with contextlib.suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+                soft = limit
+    if soft >= needed:
+        return None
+    return (
+        f"server.max_inflight = {max_inflight} needs {needed} file descriptors; the limit is {soft}. "
+        "Raise it (ulimit -n, or docker run --ulimit nofile=...), or lower server.max_inflight"
+    )
+
+
+def tune_garbage_collector() -> None:
+    """Call once everything is loaded."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from rollout_schemas import to_samples
-from tests.peers.real_vllm import reload_weights, serve_vllm
+from tests.peers.real_vllm import reload_weights
 from tests.support.harness import command, target, until, worker_here, write_config
 from tests.support.tiny_model import ADD_TOOL, cached_tool_caller, forward_logprobs, perturbed_copy
 
@@ -26,12 +26,6 @@ def weights(tmp_path_factory):
     """Even versions have the first of these, and odd ones the second."""
     first = cached_tool_caller()
     return first, perturbed_copy(first, tmp_path_factory.mktemp("perturbed"), seed=1)
-
-
-@pytest.fixture(scope="module")
-def shared_vllm(weights):
-    with serve_vllm(weights[0]) as url:
-        yield url
 
 
 @pytest.fixture

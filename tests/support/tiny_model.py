@@ -27,7 +27,9 @@ def add(a: int, b: int) -> int:
     return a + b
 '''
 
-_CACHE = Path(__file__).resolve().parents[2] / ".pytest_cache" / "models"
+_ROOT = Path(__file__).resolve().parents[2]
+_CACHE = _ROOT / ".pytest_cache" / "models"
+_SOURCES = (Path(__file__), TEMPLATE, _ROOT / "examples" / "grpo" / "tiny_model.py")
 _STEPS = 400
 _DIALOGUES_PER_STEP = 4
 _PEAK_LEARNING_RATE = 5e-3
@@ -36,16 +38,14 @@ _QUESTIONS = ("Add {} and {}.", "What is {} + {}?", "Use the tool to add {} and 
 
 def make_tiny_model(folder, seed=0, **config):
     """Save a random 2-layer Llama with one token for each byte. `config` overrides its settings."""
-    tokenizer = _byte_tokenizer()
-    return _save(_random_network(tokenizer, seed, **config), tokenizer, folder)
+    return _save(*_untrained(seed, **config), folder)
 
 
 def make_tool_caller(folder):
     """Save a tiny model that calls `add` with two random digits, and answers its result with "It is D."."""
     import torch
 
-    tokenizer = _byte_tokenizer()
-    network = _random_network(tokenizer, seed=0)
+    network, tokenizer = _untrained(seed=0)
     chance = random.Random(0)
     schemas = _add_schemas()
     optimizer = torch.optim.Adam(network.parameters(), _PEAK_LEARNING_RATE, betas=(0.9, 0.95), fused=True)
@@ -65,7 +65,7 @@ def make_tool_caller(folder):
 
 def cached_tool_caller():
     """The folder of `make_tool_caller`, built once for all test runs and processes. Do not write to it."""
-    key = hashlib.sha256(Path(__file__).read_bytes() + TEMPLATE.read_bytes()).hexdigest()[:16]
+    key = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:16]
     folder = _CACHE / f"tool-caller-{key}"
     _CACHE.mkdir(parents=True, exist_ok=True)
     # The lock spares parallel processes the same work. The rename keeps a killed build from being used.
@@ -135,42 +135,12 @@ def _one_thread():
         torch.set_num_threads(threads)
 
 
-def _byte_tokenizer():
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+def _untrained(seed, **config):
+    """The GRPO example's model, so that one vLLM can serve both, but with a template that has tools."""
+    from examples.grpo.tiny_model import byte_tokenizer, random_network
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, merges=[]))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token="<|endoftext|>",
-        eos_token="<|im_end|>",
-        chat_template=TEMPLATE.read_text(),
-    )
-
-
-def _random_network(tokenizer, seed, model_type="llama", **overrides):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    settings = {
-        "vocab_size": len(tokenizer),
-        "num_hidden_layers": 2,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_attention_heads": 2,  # heads of 32, the smallest that vLLM's CPU backend takes
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": tokenizer.pad_token_id,
-    }
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides))
+    tokenizer = byte_tokenizer(TEMPLATE.read_text())
+    return random_network(tokenizer, seed, **config), tokenizer
 
 
 def _add_schemas():

@@ -1,0 +1,12 @@
+from examples.grpo.task import KINDS, same_kind
+from tests.support.learning import assert_learns
+
+
+def test_a_model_learns_through_the_local_model():
+    assert_learns()
+
+
+def test_the_reward_gives_nothing_for_the_letters_of_a_control_token():
+    replies = ["abcdefgh", "ab12AB\ufffd\u00e9", "<|endoftext|>a<|im_start|>", ""]
+    completions = [[{"role": "assistant", "content": reply}] for reply in replies]
+    assert same_kind(completions, [KINDS[1]] * 4) == [1, 2 / 8, 1 / 8, 0]

@@ -48,6 +48,8 @@ async def test_each_routes_replies_are_valid_against_the_document(start_worker, 
     await check("post", "/v1/leases")
     await check("delete", "/v1/groups/{group_id}", group_id="g")
     await check("post", "/v1/score", {"prompt": "hi", "completions": ["a", "b"]})
+    await check("post", "/run", {"responses_create_params": {"input": "hi"}})
+    await check("post", "/run", {"responses_create_params": {"input": "fail"}})
     await check("put", "/v1/policy", {"version": 1})
     await check("post", "/v1/pause")
     await check("post", "/v1/resume")

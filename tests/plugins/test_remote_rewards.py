@@ -362,7 +362,7 @@ async def test_stopping_the_plugins_hangs_up_and_fails_the_calls_that_wait(tmp_p
         ("http", {"max_concurrency": 0}, "options.max_concurrency: Input should be greater"),
         ("http", {"url": "127.0.0.1:9"}, "options.url: must look like http://"),
         ("http", {"url": f"http://me:{KEY}@127.0.0.1"}, "options.url: must hold no credentials"),
-        ("http", {"api_key": KEY}, "api_key and timeout_s go beside builtin"),
+        ("http", {"api_key": KEY}, "api_key goes beside builtin"),
     ],
 )
 async def test_a_bad_option_stops_the_start_by_name(start, builtin, options, complaint):

@@ -11,12 +11,18 @@ def test_a_call_to_the_responses_api_becomes_a_request(tmp_path, write):
     params = {"instructions": "Be brief.", "input": "Hi", "tools": [{"type": "function", "name": "add"}]}
     params |= {"temperature": 0.5, "top_p": None, "max_output_tokens": 64, "metadata": {"repo": "r"}}
     row = {"responses_create_params": params | {"store": False}, "prompt": "Hi", "answer": "#### 1"}
+    kept = {key: value for key, value in row["responses_create_params"].items() if value is not None}
     assert read(tmp_path / "t", write(row)) == [
         {
             "prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
             "sampling": {"temperature": 0.5, "max_tokens": 64},
             "tools": ["add"],
-            "data": {"metadata": {"repo": "r"}, "prompt": "Hi", "answer": "#### 1"},
+            "data": {
+                "responses_create_params": kept,
+                "metadata": {"repo": "r"},
+                "prompt": "Hi",
+                "answer": "#### 1",
+            },
         }
     ]
 
@@ -37,7 +43,7 @@ def test_the_items_of_one_assistant_turn_become_one_message(tmp_path):
         {"role": "tool", "tool_call_id": "a", "content": "5"},
     ]
     rows = read(tmp_path / "t", jsonl({"responses_create_params": params}))
-    assert rows == [{"prompt": messages, "tools": []}]
+    assert rows == [{"prompt": messages, "tools": [], "data": {"responses_create_params": params}}]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,17 @@ def test_nemo_gyms_own_examples_are_read_alike_from_jsonl_and_parquet(tmp_path, 
         params = row["responses_create_params"]
         assert request["prompt"] == params["input"]
         assert request["tools"] == [tool["name"] for tool in params["tools"]]
-        assert request["data"] | {"responses_create_params": params} == row
+        assert request["data"] == row
         for tool in params["tools"]:
             tool["parameters"]["properties"] = tool["parameters"]["properties"] or None  # no empty struct
-    assert read(tmp_path / "t.parquet", parquet(*rows)) == requests
+    assert read(tmp_path / "t.parquet", parquet(*rows)) == read(tmp_path / "t.jsonl", jsonl(*rows))
+
+
+def test_the_call_is_kept_without_the_padding_of_a_file_that_was_exported_from_arrow(tmp_path):
+    tool = {"name": "add", "parameters": {"properties": {"a": {"default": None, "enum": None}, "b": None}}}
+    params = {"input": [{"role": "user", "content": "Hi", "call_id": None}], "tools": json.dumps([tool])}
+    (request,) = read(tmp_path / "t", jsonl({"responses_create_params": params}))
+    assert request["data"]["responses_create_params"] == {
+        "input": [{"role": "user", "content": "Hi"}],
+        "tools": [{"name": "add", "parameters": {"properties": {"a": {"default": None}}}}],
+    }

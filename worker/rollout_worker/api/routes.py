@@ -7,8 +7,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rollout_schemas import GroupRequest, RolloutGroup
-from rollout_schemas.replies import Accepted, Health, Lease, LeaseReceipt, PauseState, Policy, SampleList
-from rollout_schemas.requests import AckRequest, Body, EmptyRequest, LeaseRequest, PolicyRequest, ScoreRequest
+from rollout_schemas.replies import (
+    Accepted,
+    Health,
+    Lease,
+    LeaseReceipt,
+    PauseState,
+    Policy,
+    RunResult,
+    SampleList,
+)
+from rollout_schemas.requests import (
+    AckRequest,
+    Body,
+    EmptyRequest,
+    LeaseRequest,
+    PolicyRequest,
+    RunRequest,
+    ScoreRequest,
+)
 from rollout_worker.api.handlers import Handlers
 
 
@@ -38,6 +55,7 @@ ENDPOINTS = (
     Endpoint("DELETE", "/v1/groups/{group_id}", Handlers.cancel_group, {200: RolloutGroup}),
     Endpoint("GET", "/v1/groups/{group_id}/samples", Handlers.read_samples, {200: SampleList}),
     Endpoint("POST", "/v1/score", Handlers.score, {200: RolloutGroup}, ScoreRequest),
+    Endpoint("POST", "/run", Handlers.run, {200: RunResult}, RunRequest),
     Endpoint("GET", "/v1/policy", Handlers.read_policy, {200: Policy}),
     Endpoint("PUT", "/v1/policy", Handlers.set_policy, {200: Policy}, PolicyRequest),
     Endpoint("POST", "/v1/pause", Handlers.pause, {200: PauseState}, EmptyRequest),

@@ -1,9 +1,42 @@
 """The keys of an MCP server."""
 
-from rollout_worker.config.values import Section
+import os
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rollout_worker.config.values import ApiKey, HttpUrl, Seconds, Section
+
+VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 
 
 class McpConfig(Section):
+    command: list[str] | None = Field(default=None, min_length=1)
+    env: dict[VariableName, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    pass_env: list[VariableName] = []
+    url: HttpUrl | None = None
+    api_key: ApiKey | None = None
+    tools: list[str] | None = Field(default=None, min_length=1)
+    timeout_s: Seconds = 60
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _is_no_shell_line(cls, command: Any) -> Any:
+        if isinstance(command, str):
+            raise ValueError('write the program and its arguments as a list: ["python", "server.py"]')
+        return command
+
+    @model_validator(mode="after")
+    def _has_one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("set either command or url")
+        if self.url and (self.env or self.pass_env):
+            raise ValueError("env and pass_env are only for a command")
+        if self.command and self.api_key:
+            raise ValueError("api_key is only for a url; hand a command its key with pass_env")
+        return self
+
     @property
     def secrets(self) -> list[str]:
-        return []
+        passed = [os.environ[name] for name in self.pass_env if name in os.environ]
+        return [self.api_key.get_secret_value()] if self.api_key else passed

@@ -17,7 +17,14 @@ class ScoredConfig(Section):
 
 
 class EnvironmentConfig(ScoredConfig):
-    target: Target
+    target: Target | None = None
+    builtin: Literal["nemo_gym"] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.target is None) == (self.builtin is None):
+            raise ValueError("set either target or builtin")
+        return self
 
 
 class RewardConfig(ScoredConfig):

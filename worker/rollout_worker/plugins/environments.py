@@ -7,9 +7,9 @@ import inspect
 import itertools
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from rollout_schemas.records import Message
+from rollout_schemas.records import Message, RolloutCompletion, StopReason
 from rollout_worker.config import EnvironmentConfig
 from rollout_worker.plugins.calls import Call
 from rollout_worker.plugins.loading import accepted_keywords, is_async, only_accepted
@@ -26,7 +26,23 @@ _MAX_METRIC_NAME = 128
 _NOT_TOOLS = ("reset", "get_reward", "get_metrics", "get_user_message", "close")
 
 
-def _as_metrics(figures: Any) -> dict[str, float]:
+class Episode(Protocol):
+    """What the turn loop needs of one rollout's environment. Its methods raise `PluginFailure`."""
+
+    tools: dict[str, Tool]
+
+    async def open(self, prompt: list[Message], data: dict[str, Any]) -> str | None:
+        """Return the first observation, if there is one."""
+
+    async def user_message(self, conversation: Callable[[], list[Message]]) -> str | None: ...
+
+    async def score(self, completion: RolloutCompletion, stop_reason: StopReason) -> Score:
+        """Also fills in the completion's `metrics` and `info`."""
+
+    async def close(self) -> None: ...
+
+
+def as_metrics(figures: Any) -> dict[str, float]:
     """What is no finite number is left out."""
     first = itertools.islice(figures.items(), _MAX_METRICS)
     scores = {encodable(str(name))[:_MAX_METRIC_NAME]: as_score(value) for name, value in first}
@@ -66,9 +82,12 @@ class EnvironmentType:
             if key not in _NOT_TOOLS and inspect.isfunction(method)
         }
 
+    def instances(self, data: dict[str, Any], count: int) -> list["Environment"]:
+        return [Environment(self) for _ in range(count)]
+
 
 class Environment:
-    """One rollout's instance. Its methods raise `PluginFailure`."""
+    """One rollout's instance of the user's class."""
 
     def __init__(self, kind: EnvironmentType) -> None:
         self._kind = kind
@@ -82,7 +101,6 @@ class Environment:
         }
 
     async def open(self, prompt: list[Message], data: dict[str, Any]) -> str | None:
-        """Build and reset the instance. Return its first observation, if it has one."""
         kind = self._kind
         self._thread = None if kind.is_all_async else OwnThread(kind.threads)
         self._built = Call(kind.build, lambda instance: instance, self._thread)
@@ -97,7 +115,12 @@ class Environment:
             return None
         return await self._call("get_user_message", self._as_message, copy.deepcopy(conversation()))
 
-    async def score(self) -> Score:
+    async def score(self, completion: RolloutCompletion, stop_reason: StopReason) -> Score:
+        score = await self._reward()
+        completion.metrics = await self._metrics()
+        return score
+
+    async def _reward(self) -> Score:
         if not self._kind.gives_reward:
             return None
         try:
@@ -105,10 +128,10 @@ class Environment:
         except PluginFailure as failure:
             return str(failure)
 
-    async def metrics(self) -> dict[str, float]:
+    async def _metrics(self) -> dict[str, float]:
         """They are only for show, so a failure here does not cost the rollout."""
         try:
-            return await self._call("get_metrics", _as_metrics) if self._kind.gives_metrics else {}
+            return await self._call("get_metrics", as_metrics) if self._kind.gives_metrics else {}
         except PluginFailure as failure:
             logger.warning("%s", describe(failure))
             return {}

@@ -5,12 +5,13 @@ import contextlib
 import functools
 import traceback
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 
 from rollout_schemas.records import UNKNOWN_TOOL
-from rollout_worker.config import Config, RewardConfig, ToolConfig
+from rollout_worker.config import Config, EnvironmentConfig, RewardConfig, ToolConfig
+from rollout_worker.config.values import Section
 from rollout_worker.errors import SetupError, explain
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.catalog import Catalog, EnvironmentEntry
@@ -20,6 +21,7 @@ from rollout_worker.plugins.host import Source
 from rollout_worker.plugins.http_reward import HttpReward
 from rollout_worker.plugins.judge import Judge, JudgeOptions
 from rollout_worker.plugins.loading import is_async, load_function, load_target, with_bound_keywords_kept
+from rollout_worker.plugins.nemo_gym import ResourcesServer, ResourcesServerOptions
 from rollout_worker.plugins.outcomes import PluginFailure, describe
 from rollout_worker.plugins.processes import ProcessPool
 from rollout_worker.plugins.rewards import Reward, async_reward, with_inline_reasoning
@@ -27,28 +29,31 @@ from rollout_worker.plugins.schema import tool_schema
 from rollout_worker.plugins.threads import Threads
 from rollout_worker.plugins.tools import Tool, start_tool
 
-Options = TypeVar("Options", bound=EndpointOptions)
+if TYPE_CHECKING:
+    from rollout_worker.plugins.mcp_server import McpServer
+
+Options = TypeVar("Options", bound=Section)
 
 # Threads that one plugin may lose to calls that never return, beyond one for each rollout.
 _SPARE_THREADS = 256
 
 
 class Plugins:
+    """`tools` has those of the MCP servers only while it is running."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._pools: list[ProcessPool] = []
         self._endpoints: list[Endpoint] = []
         self.tools: dict[str, Tool] = {}
-        self.environments: dict[str, EnvironmentType] = {}
+        self.environments: dict[str, EnvironmentType | ResourcesServer] = {}
+        self.mcp_servers = {name: self._load_mcp(name) for name in config.mcp}
         for name, tool in config.tools.items():
             with _blaming(f"tools.{name}"):
                 self.tools[name] = self._load_tool(name, tool)
         for name, environment in config.environments.items():
             with _blaming(f"environments.{name}"):
-                cls = load_target(environment.target, config.folder)
-                kind = EnvironmentType(
-                    name, cls, environment, config.rollout.max_tool_output_chars, self._threads
-                )
+                kind = self._load_environment(name, environment)
                 if taken := kind.schemas.keys() & {*self.tools, UNKNOWN_TOOL}:
                     raise TypeError(f"the tool name {min(taken)!r} is taken; rename that method")
                 self.environments[name] = kind
@@ -58,13 +63,17 @@ class Plugins:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        resources: list[ProcessPool | Endpoint] = [*self._pools, *self._endpoints]
+        resources: list[ProcessPool | Endpoint | ResourcesServer] = [*self._pools, *self._endpoints]
+        resources += [kind for kind in self.environments.values() if isinstance(kind, ResourcesServer)]
         try:
             for resource in resources:
                 await resource.start()
+            for name, server in self.mcp_servers.items():
+                await self._start_mcp(name, server)
             yield
         finally:
-            await asyncio.gather(*(resource.close() for resource in resources))
+            closings = [resource.close() for resource in resources]
+            await asyncio.gather(*closings, *(server.close() for server in self.mcp_servers.values()))
 
     def catalog(self) -> Catalog:
         """Ask while it is running."""
@@ -100,6 +109,37 @@ class Plugins:
 
         return Tool(schema, invoke)
 
+    def _load_environment(
+        self, name: str, environment: EnvironmentConfig
+    ) -> EnvironmentType | ResourcesServer:
+        config = self._config
+        if environment.target is None:
+            return ResourcesServer(name, _checked(ResourcesServerOptions, environment), config)
+        cls = load_target(environment.target, config.folder)
+        return EnvironmentType(name, cls, environment, config.rollout.max_tool_output_chars, self._threads)
+
+    def _load_mcp(self, name: str) -> "McpServer":
+        try:
+            from rollout_worker.plugins.mcp_server import McpServer
+        except ImportError as error:
+            raise SetupError(f"mcp.{name} needs the MCP SDK: pip install '.[mcp]' ({error})") from None
+        config = self._config
+        return McpServer(name, config.mcp[name], config.folder, config.rollout.max_tool_output_chars)
+
+    async def _start_mcp(self, name: str, server: "McpServer") -> None:
+        try:
+            tools = await server.start()
+        except PluginFailure as failure:
+            raise SetupError(
+                f"mcp.{name} cannot be used: {Redactor(self._config.secrets)(str(failure))}"
+            ) from None
+        methods = (method for kind in self.environments.values() for method in kind.schemas)
+        if taken := tools.keys() & {*self.tools, *methods, UNKNOWN_TOOL}:
+            raise SetupError(
+                f"mcp.{name}: the tool name {min(taken)!r} is taken; list the others in mcp.{name}.tools"
+            )
+        self.tools |= tools
+
     def _load_rewards(self) -> dict[str, Reward]:
         config = self._config
         rewards: dict[str, Reward] = {}
@@ -126,11 +166,11 @@ class Plugins:
         return rewards | {name: with_inline_reasoning(rewards[name]) for name in inlined}
 
 
-def _checked(model: type[Options], reward: RewardConfig) -> Options:
-    if "api_key" in reward.options or "timeout_s" in reward.options:
-        raise PluginFailure("api_key and timeout_s go beside builtin, not in options")
+def _checked(model: type[Options], builtin: RewardConfig | EnvironmentConfig) -> Options:
+    if misplaced := builtin.options.keys() & {"api_key", "timeout_s"} & type(builtin).model_fields.keys():
+        raise PluginFailure(f"{min(misplaced)} goes beside builtin, not in options")
     try:
-        return model.model_validate(reward.options)
+        return model.model_validate(builtin.options)
     except ValidationError as error:
         raise PluginFailure(f"options.{explain(error, model)[1]}") from None
 

@@ -15,8 +15,11 @@ Invoke = Callable[[dict[str, Any]], Awaitable[tuple[str, bool]]]
 
 
 class Tool(NamedTuple):
+    """`series` labels its metrics where the name came with a task, and so could be anything."""
+
     schema: dict[str, Any]
     invoke: Invoke
+    series: str | None = None
 
 
 def start_tool(

@@ -1,9 +1,12 @@
 """Puts a group's rollouts together from the model and the users' code."""
 
+import itertools
+
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.pool import Route
 from rollout_worker.chat.bridge import ReplyRole
-from rollout_worker.plugins.environments import Environment
+from rollout_worker.plugins.nemo_gym import ResourcesServer
+from rollout_worker.plugins.nemo_gym_tools import tool_schemas
 from rollout_worker.plugins.registry import Plugins
 from rollout_worker.rollout.loop import Rollout, RolloutServices
 from rollout_worker.rollout.model import Model
@@ -12,7 +15,8 @@ from rollout_worker.rollout.model import Model
 def reply_roles(plugins: Plugins) -> list[ReplyRole]:
     """Who can answer the model under this config. It is known before the plugins run."""
     kinds = plugins.environments.values()
-    roles: list[ReplyRole] = ["tool"] if plugins.tools or any(kind.schemas for kind in kinds) else []
+    has_tools = plugins.tools or plugins.mcp_servers or any(kind.schemas for kind in kinds)
+    roles: list[ReplyRole] = ["tool"] if has_tools else []
     return [*roles, "user"] if any(kind.talks for kind in kinds) else roles
 
 
@@ -21,9 +25,13 @@ def missing_plugin(spec: GroupSpec, plugins: Plugins) -> str | None:
     kind = plugins.environments.get(spec.environment or "")
     missing = [name for name in spec.rewards if name not in plugins.rewards]
     missing += [spec.environment] if spec.environment and not kind else []
-    missing += [
-        name for name in spec.tools if name not in plugins.tools and not (kind and name in kind.schemas)
-    ]
+    own = kind.schemas if kind else {}
+    if isinstance(kind, ResourcesServer):
+        try:
+            own = tool_schemas(spec.data)
+        except ValueError:  # it was accepted for a class of that name
+            return spec.environment
+    missing += [name for name in spec.tools if name not in plugins.tools and name not in own]
     return next(iter(missing), None)
 
 
@@ -31,9 +39,11 @@ def rollouts_of(
     spec: GroupSpec, route: Route, model: Model, plugins: Plugins, services: RolloutServices
 ) -> list[Rollout]:
     kind = plugins.environments.get(spec.environment or "")
-    tools = {name: plugins.tools[name] for name in spec.tools if name in plugins.tools}
-    schemas = [tool.schema for tool in tools.values()] + (list(kind.schemas.values()) if kind else [])
+    episodes = kind.instances(spec.data, spec.n) if kind else []
+    own = episodes[0].tools if episodes else {}
+    tools = {name: plugins.tools[name] for name in spec.tools if name in plugins.tools and name not in own}
+    dialogues = model.dialogues(spec, route, [tool.schema for tool in (tools | own).values()])
     return [
-        Rollout(spec, dialogue, tools, Environment(kind) if kind else None, services)
-        for dialogue in model.dialogues(spec, route, schemas)
+        Rollout(spec, dialogue, tools, episode, services)
+        for dialogue, episode in itertools.zip_longest(dialogues, episodes)
     ]

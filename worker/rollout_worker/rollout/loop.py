@@ -20,7 +20,7 @@ from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.exchange import BackendError
 from rollout_worker.chat.template import TemplateFailure
 from rollout_worker.logs import Redactor
-from rollout_worker.plugins.environments import Environment
+from rollout_worker.plugins.environments import Episode
 from rollout_worker.plugins.outcomes import PluginFailure, Score, describe
 from rollout_worker.plugins.tools import Tool, call_tool
 from rollout_worker.rollout.dialogue import Dialogue, Turn
@@ -47,7 +47,7 @@ class Rollout:
         spec: GroupSpec,
         dialogue: Dialogue,
         tools: Mapping[str, Tool],
-        environment: Environment | None,
+        environment: Episode | None,
         services: RolloutServices,
     ) -> None:
         self._spec, self._dialogue, self._environment, self._services = spec, dialogue, environment, services
@@ -79,8 +79,7 @@ class Rollout:
             async with asyncio.timeout(self._services.deadline_s):
                 stop_reason = await self._converse_within_context()
                 if self._environment and self._dialogue.turns:
-                    self.environment_score = await self._environment.score()
-                    self.completion.metrics = await self._environment.metrics()
+                    self.environment_score = await self._environment.score(self.completion, stop_reason)
                 self._stop(stop_reason)
         except TimeoutError:
             problems = self._services.server_problems()
@@ -122,8 +121,10 @@ class Rollout:
             record.result = self._services.redact(record.result)
             turn.record.tool_calls.append(record)
             turn.record.tool_execution_duration_s += record.duration_s
-            label = call.name if call.name in self._tools else UNKNOWN_TOOL
-            self._services.metrics.tool_call(label, record.failure or "ok", record.duration_s)
+            tool = self._tools.get(call.name)
+            label = call.name if tool else UNKNOWN_TOOL
+            series = (tool and tool.series) or label
+            self._services.metrics.tool_call(series, record.failure or "ok", record.duration_s)
             replies.append(
                 {"role": "tool", "name": label, "tool_call_id": call.call_id, "content": record.result}
             )

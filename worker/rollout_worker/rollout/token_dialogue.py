@@ -14,6 +14,7 @@ from rollout_worker.backends import sglang, vllm
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target, TokenRequest
 from rollout_worker.backends.policy import add_span
 from rollout_worker.chat.format import PROMPT_TAIL_TOKENS, ChatFormat
+from rollout_worker.chat.template import TemplateFailure
 from rollout_worker.rollout.dialogue import Dialogue, GroupContext, Turn
 
 _PROTOCOLS = {"vllm": vllm.exchange, "sglang": sglang.exchange}
@@ -24,14 +25,16 @@ _LONG_TEXT_CHARS = 100_000
 
 
 class FirstPrompts:
-    """Encodes a group's prompt once, however many rollouts start from it."""
+    """Encodes a group's prompt once, however many rollouts start from it. With a `problem`, none can."""
 
-    def __init__(self, chat: ChatFormat, group: GroupContext) -> None:
-        self._chat, self._group = chat, group
+    def __init__(self, chat: ChatFormat, group: GroupContext, problem: str | None = None) -> None:
+        self._chat, self._group, self._problem = chat, group, problem
         self._lock = asyncio.Lock()
         self._last: tuple[list[Message], Int32Array] | None = None
 
     async def ids_of(self, prompt: list[Message]) -> Int32Array:
+        if self._problem:
+            raise TemplateFailure(self._problem)
         async with self._lock:
             if self._last is None or self._last[0] != prompt:
                 if sum(len(message["content"]) for message in prompt) > _LONG_TEXT_CHARS:

@@ -13,9 +13,12 @@ from rollout_schemas.codec import parse_untrusted_json
 from rollout_schemas.records import Message
 from rollout_schemas.requests import ChatMessage, GroupRequest, ScoreRequest
 from rollout_schemas.spec import GroupSpec
+from rollout_worker.backends.responses import input_items
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, suggest
+from rollout_worker.integrations.nemo_gym import PARAMS_KEY
 from rollout_worker.plugins.catalog import Catalog
+from rollout_worker.plugins.nemo_gym_tools import tool_schemas
 from rollout_worker.service.given import as_record
 from rollout_worker.store.groups import Submission
 
@@ -26,33 +29,44 @@ class Admission:
     def __init__(self, config: Config, catalog: Catalog) -> None:
         self._config = config
         self._tools, self._environments = catalog.tools, catalog.environments
+        self._gym_environments = [
+            name for name, item in config.environments.items() if item.builtin == "nemo_gym"
+        ]
         self._sampling = config.sampling.model_dump()
         self._has_warned = config.eval_only
 
     def admit(self, request: GroupRequest) -> Submission:
         """Raises `Refusal`, naming the field."""
         config = self._config
+        prompt, data = _messages(request.prompt), request.data
+        name = request.environment
+        if name is None and request.rewards is None and PARAMS_KEY in data:
+            name = _environment_of_row(data, self._gym_environments)
         environment = None
-        if request.environment is not None:
-            environment = self._environments[
-                _chosen("environment", [request.environment], self._environments)[0]
-            ]
+        if name is not None:
+            environment = self._environments[_chosen("environment", [name], self._environments)[0]]
         own_tools = environment.tools if environment else []
+        if name in self._gym_environments:
+            data, own_tools = _gym_row_and_tools(prompt, data)
         named = _chosen("tools", request.tools, [*self._tools, *own_tools])
         spec = GroupSpec(
             group_id=request.group_id or uuid.uuid4().hex,
             task_id=request.task_id,
-            prompt=_messages(request.prompt),
+            prompt=prompt,
             n=request.n,
             sampling=self._sampling_of(request),
             max_turns=request.max_turns or config.rollout.max_turns,
-            data=request.data,
-            tools=[name for name in named if name not in own_tools] + own_tools,
+            data=data,
+            tools=[tool for tool in named if tool not in own_tools] + own_tools,
             rewards=self._rewards(request.rewards, is_needed=not (environment and environment.gives_reward)),
-            environment=request.environment,
+            environment=name,
             eval_only=config.eval_only,
         )
         return Submission(spec, _digest(request, spec))
+
+    def environment_for(self, row: dict[str, Any]) -> str | None:
+        """Which of all the environments a NeMo Gym row is for."""
+        return _environment_of_row(row, list(self._environments))
 
     def admit_for_scoring(self, request: ScoreRequest) -> Submission:
         rewards = self._rewards(request.rewards, is_needed=True)
@@ -106,6 +120,30 @@ class Admission:
                 "kind; `rollout-worker doctor` tells which the server has"
             )
         return sampling
+
+
+def _environment_of_row(row: dict[str, Any], names: list[str]) -> str | None:
+    """The only one, or else the one named in either of the keys by which Gym routes a row."""
+    if len(names) <= 1:
+        return next(iter(names), None)
+    agent = row.get("agent_ref")
+    for label in (agent.get("name") if isinstance(agent, dict) else None, row.get("task_source")):
+        if label in names:
+            return str(label)
+    raise Refusal(
+        "invalid_request",
+        f"the row's agent_ref.name or task_source must name one of the environments: {', '.join(names)}",
+        "agent_ref.name",
+    )
+
+
+def _gym_row_and_tools(prompt: list[Message], data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A task that is not in Gym's form gets the one field that every resources server requires."""
+    row = data if PARAMS_KEY in data else data | {PARAMS_KEY: {"input": list(input_items(prompt))}}
+    try:
+        return row, list(tool_schemas(row))
+    except ValueError as error:
+        raise Refusal("invalid_request", f"data.{PARAMS_KEY}: {error}", f"data.{PARAMS_KEY}") from None
 
 
 def _given_sampling(request: GroupRequest) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rollout_worker.tasks.rows import Row, without_nulls
+from rollout_worker.tasks import cells
+from rollout_worker.tasks.rows import NEMO_GYM_COLUMN, Row, without_nulls
 
 _SAMPLING_NAMES = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "max_tokens"}
 # Each stands for text that a server keeps, without which the prompt would be another one.
@@ -10,24 +11,37 @@ _STORED_ELSEWHERE = ("previous_response_id", "conversation", "prompt")
 
 
 def request_fields(params: Any) -> Row:
-    """Raises `ValueError`."""
+    """`data` keeps the call, which a resources server needs. Raises `ValueError`."""
     if not isinstance(params, dict) or not params.get("input"):
         raise ValueError("must be an object with an input")
     params = without_nulls(params)
+    if isinstance(tools := cells.structured(params.get("tools")), list):
+        params["tools"] = [cells.structured(tool) for tool in tools]
     for key in _STORED_ELSEWHERE:
         if params.get(key):
             raise ValueError(f"{key} refers to text that the file does not hold; put that text in input")
     system = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
     fields: Row = {"prompt": system + _messages(params["input"])}
     if sampling := {ours: params[theirs] for theirs, ours in _SAMPLING_NAMES.items() if theirs in params}:
-        fields["sampling"] = sampling
+        fields["sampling"] = cells.FIELD_READERS["sampling"](sampling)
     if params.get("tool_choice") == "none":
         fields["tools"] = []
     elif "tools" in params:
-        fields["tools"] = params["tools"]
+        fields["tools"] = cells.FIELD_READERS["tools"](params["tools"])
+    fields["data"] = {NEMO_GYM_COLUMN: _without_padding(params)}
     if params.get("metadata"):
-        fields["data"] = {"metadata": params["metadata"]}
+        fields["data"]["metadata"] = params["metadata"]
     return fields
+
+
+def _without_padding(value: Any) -> Any:
+    """In a tool's schema, a null means something only as a default or a constant."""
+    if isinstance(value, list):
+        return [_without_padding(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key, item in value.items() if item is not None or key in ("default", "const"))
+    return {key: _without_padding(value[key]) for key in kept}
 
 
 def _messages(items: Any) -> list[Row]:

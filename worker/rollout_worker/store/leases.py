@@ -22,8 +22,9 @@ _ENDINGS = {
 
 
 def take(
-    txn: Transaction, min_groups: int, max_groups: int, ttl_s: float, max_staleness: int
+    txn: Transaction, min_groups: int, max_groups: int, ttl_s: float, max_staleness: int, prefix: str = ""
 ) -> tuple[str | None, list[StoredGroup]]:
+    """`prefix` starts the lease's id, so that its holder can find it again after a crash."""
     expire(txn)
     for row in txn.execute(
         "SELECT * FROM groups INDEXED BY ready_groups_by_version"
@@ -36,7 +37,7 @@ def take(
     ).fetchall()
     if len(rows) < min_groups:
         return None, []
-    lease_id = secrets.token_hex(16)
+    lease_id = prefix + secrets.token_hex(16)
     txn.execute(
         "INSERT INTO leases (lease_id, state, ttl_s, expires_at) VALUES (?, 'open', ?, ?)",
         (lease_id, ttl_s, txn.now + ttl_s),
@@ -72,6 +73,23 @@ def release(txn: Transaction, lease_id: str) -> list[str]:
     return _move_groups(txn, lease_id, "ready")
 
 
+def release_all(txn: Transaction, prefix: str) -> None:
+    for (lease_id,) in txn.execute("SELECT lease_id FROM leases WHERE state = 'open'").fetchall():
+        if lease_id.startswith(prefix):
+            release(txn, lease_id)
+
+
+def release_later(txn: Transaction, lease_id: str, delay_s: float) -> None:
+    txn.execute("UPDATE leases SET expires_at = ? WHERE lease_id = ?", (txn.now + delay_s, lease_id))
+
+
+def fail(txn: Transaction, lease_id: str, reason: str) -> list[str]:
+    """End a lease whose groups the trainer can never take."""
+    _require(txn, lease_id)
+    txn.execute("UPDATE leases SET state = 'released' WHERE lease_id = ?", (lease_id,))
+    return _move_groups(txn, lease_id, "failed", reason)
+
+
 def expire(txn: Transaction) -> None:
     due = txn.execute("SELECT lease_id FROM leases WHERE state = 'open' AND expires_at <= ?", (txn.now,))
     for (lease_id,) in due.fetchall():
@@ -95,12 +113,12 @@ def _require(txn: Transaction, lease_id: str, also: str = "") -> sqlite3.Row:
     return row
 
 
-def _move_groups(txn: Transaction, lease_id: str, status: Status) -> list[str]:
+def _move_groups(txn: Transaction, lease_id: str, status: Status, reason: str | None = None) -> list[str]:
     """Return the lease's groups that now have this status."""
     group_ids = []
     for row in txn.execute("SELECT * FROM groups WHERE lease_id = ? ORDER BY seq", (lease_id,)).fetchall():
         if row["status"] in ("leased", "ready", status):
             if row["status"] != status:
-                move(txn, row, status)
+                move(txn, row, status, reason)
             group_ids.append(row["group_id"])
     return group_ids

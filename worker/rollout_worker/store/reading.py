@@ -1,6 +1,7 @@
 """Reads groups from a data folder or a JSONL file, without disturbing a worker that is using it."""
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,9 @@ from rollout_worker.text_files import open_text
 
 
 def finished_groups(source: Path) -> Iterator[RolloutGroup]:
-    return _in_store(source / FILE_NAME) if source.is_dir() else _in_lines(source)
+    if source.is_dir():
+        return _in_store(source / FILE_NAME)
+    return _in_store(source) if source.name == FILE_NAME else _in_lines(source)
 
 
 def _in_store(path: Path) -> Iterator[RolloutGroup]:
@@ -25,9 +28,7 @@ def _in_store(path: Path) -> Iterator[RolloutGroup]:
     if not path.is_file():
         raise SetupError(f"{path.parent} holds no {path.name}; name a server.data_dir or a JSONL file")
     try:
-        with contextlib.closing(
-            sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
-        ) as connection:
+        with contextlib.closing(sqlite3.connect(_read_only_uri(path), uri=True)) as connection:
             readable_version(connection, path)
             seq, (last,) = 0, connection.execute("SELECT max(seq) FROM results").fetchone()
             while rows := connection.execute(
@@ -37,8 +38,14 @@ def _in_store(path: Path) -> Iterator[RolloutGroup]:
             ).fetchall():
                 seq = rows[0][0]
                 yield StoredGroup(*rows[0][1:]).decoded()
-    except sqlite3.Error as error:
+    except (sqlite3.Error, msgspec.MsgspecError) as error:
         raise SetupError(f"{path} cannot be read: {error}") from None
+
+
+def _read_only_uri(path: Path) -> str:
+    """To share a store, SQLite makes files beside it. It cannot in a read-only copy, and need not."""
+    is_archived = not os.access(path.parent, os.W_OK) and not path.with_name(f"{path.name}-wal").exists()
+    return f"{path.absolute().as_uri()}?{'immutable=1' if is_archived else 'mode=ro'}"
 
 
 def _in_lines(path: Path) -> Iterator[RolloutGroup]:

@@ -1,0 +1,93 @@
+"""The aggregates of a file of tasks or of rollouts, in any format that a task file can have."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rollout_metrics.aggregates import Aggregates
+from rollout_worker.errors import SetupError
+from rollout_worker.tasks import cells
+from rollout_worker.tasks.reading import read_rows
+from rollout_worker.tasks.rows import (
+    NEMO_GYM_COLUMN,
+    USUAL_PROMPT_COLUMNS,
+    BadRow,
+    NumberedRows,
+    Row,
+    plain_name,
+    without_nulls,
+)
+
+# With a leading zero, digits are a code and not a number.
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d+)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_BOOLEANS = {"true": True, "false": False}
+_LONGEST_NUMBER_CHARS = 32
+
+
+def aggregate_file(path: Path, prompt_column: str | None = None) -> dict[str, Any]:
+    """Raises `SetupError`."""
+    try:
+        rows = read_rows(path, prompt_column, None, functools.partial(_typed, prompt_column))
+        return aggregate_rows((row for _, row in rows), prompt_column)
+    except BadRow as error:
+        raise SetupError(f"{path}:{error.line}: {error}") from None
+
+
+def aggregate_rows(rows: Iterable[Row], prompt_column: str | None = None) -> dict[str, Any]:
+    aggregates, prompt_names = Aggregates(), _prompt_names(prompt_column)
+    for row in rows:
+        if isinstance(row.get(NEMO_GYM_COLUMN), str):
+            row = {**row, NEMO_GYM_COLUMN: _unless_unreadable(cells.structured, row[NEMO_GYM_COLUMN])}
+        aggregates.add(row, _request_of(row, prompt_names))
+    return aggregates.report()
+
+
+def _prompt_names(prompt_column: str | None) -> list[str]:
+    return [prompt_column, plain_name(prompt_column)] if prompt_column else ["prompt", *USUAL_PROMPT_COLUMNS]
+
+
+def _request_of(row: Row, prompt_names: list[str]) -> Row | None:
+    """A row that the worker would refuse still counts, with what can be read of it."""
+    if isinstance(params := row.get(NEMO_GYM_COLUMN), dict):
+        return params
+    columns = {name.strip().lower(): value for name, value in row.items()} | row
+    prompt = next((columns[name] for name in prompt_names if columns.get(name) is not None), None)
+    if prompt is None:
+        return None
+    sampling = _unless_unreadable(cells.structured, row.get("sampling"))
+    temperature = sampling.get("temperature") if isinstance(sampling, dict) else None
+    request: Row = without_nulls(
+        {
+            "input": _unless_unreadable(cells.prompt, prompt),
+            "tools": _unless_unreadable(cells.FIELD_READERS["tools"], row.get("tools")),
+            "temperature": row.get("sampling.temperature", temperature),
+        }
+    )
+    return request
+
+
+def _typed(prompt_column: str | None, rows: NumberedRows) -> NumberedRows:
+    """A table's cells as the values that they spell. A prompt stays text, even if it is `42`."""
+    prompt_names = _prompt_names(prompt_column)
+    for line, row in rows:
+        yield line, {name: cell if name in prompt_names else _value_of(cell) for name, cell in row.items()}
+
+
+def _value_of(cell: str | None) -> Any:
+    if not (text := (cell or "").strip()):
+        return None
+    if len(text) <= _LONGEST_NUMBER_CHARS:
+        if _NUMBER.fullmatch(text):
+            return float(text)
+        if text.lower() in _BOOLEANS:
+            return _BOOLEANS[text.lower()]
+    return _unless_unreadable(cells.structured, text)
+
+
+def _unless_unreadable(read: Callable[[Any], Any], value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return read(value)
+    return value

@@ -1,0 +1,111 @@
+"""What is known of a stretch of a run: the evidence on which its bottleneck is judged."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from rollout_schemas.records import UNKNOWN_TOOL, RolloutGroup
+
+_REWARD_TIME = "scoring_time_ms/"
+# A file's names are not bounded by a config.
+_MAX_NAMES = 256
+
+
+def _sums() -> defaultdict[str, float]:
+    return defaultdict(float)
+
+
+@dataclass
+class Usage:
+    """Sums over the rollouts that ended and the groups that were scored, save for the two means."""
+
+    rollouts: float = 0
+    groups: float = 0
+    rollout_s: float = 0
+    scoring_wait_s: float = 0
+    scoring_s: float = 0
+    generation_s: dict[str, float] = field(default_factory=_sums)  # by server; "" where that is not known
+    generated_tokens: dict[str, float] = field(default_factory=_sums)
+    tool_s: dict[str, float] = field(default_factory=_sums)
+    reward_s: dict[str, float] = field(default_factory=_sums)
+    settled_groups: dict[str, float] = field(default_factory=_sums)
+    settled_tokens: dict[str, float] = field(default_factory=_sums)
+    mean_queue_s: float | None = None
+    mean_trainer_wait_s: float | None = None
+
+    def add(self, group: RolloutGroup) -> None:
+        """A record does not say how long its group waited in the queue or for the trainer."""
+        self.settled_groups[group.status] += 1
+        self.settled_tokens[group.status] += group.metrics.get("generated_tokens") or 0
+        if scoring_ms := group.metrics.get("scoring_time_ms"):
+            self.groups += 1
+            self.scoring_s += scoring_ms / 1000
+            self.scoring_wait_s += (group.metrics.get("wait_scoring_ms") or 0) / 1000
+        for key, time_ms in group.metrics.items():
+            if key.startswith(_REWARD_TIME):
+                _add_by_name(self.reward_s, key.removeprefix(_REWARD_TIME), (time_ms or 0) / 1000)
+        for completion in group.completions:
+            self.rollouts += 1
+            self.rollout_s += completion.total_duration_s
+            for turn in completion.turns:
+                self.generation_s[""] += turn.generation_duration_s
+                self.generated_tokens[""] += len(turn.generation_ids)
+                for call in turn.tool_calls:
+                    name = call.name if call.name in group.tools else UNKNOWN_TOOL
+                    _add_by_name(self.tool_s, name, call.duration_s)
+
+    def seconds(self) -> dict[str, float | None]:
+        """The mean time of one rollout in each stage of its life."""
+        generation_s, tool_s = sum(self.generation_s.values()), sum(self.tool_s.values())
+        # Calls count as they end, so those of unfinished rollouts can add up to more than `rollout_s`.
+        other_s = max(0.0, self.rollout_s - generation_s - tool_s)
+        return {
+            "queue": self.mean_queue_s,
+            "generation": mean(generation_s, self.rollouts),
+            "tools": mean(tool_s, self.rollouts),
+            "other": mean(other_s, self.rollouts),
+            "scoring_wait": mean(self.scoring_wait_s, self.groups),
+            "scoring": mean(self.scoring_s, self.groups),
+            "trainer_wait": self.mean_trainer_wait_s,
+        }
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What only a live worker knows. The times from `starved_s` to `loop_cpu_s` are parts of `span_s`."""
+
+    span_s: float = 0
+    starved_s: float = 0  # nothing to run, for lack of requests
+    held_s: float = 0  # nothing to run, while the trainer has groups to get through
+    trainer_waited_s: float = 0
+    slots_full_s: float = 0  # while groups were queued
+    scoring_backlog_s: float = 0
+    paused_s: float = 0
+    loop_late_s: float = 0
+    loop_cpu_s: float = 0
+    # The rest is about this moment.
+    is_paused: bool = False
+    servers_up: Collection[str] = ()
+    servers_down: Collection[str] = ()
+    idle_for_s: float | None = None  # infinite before the first group
+    stalled_for_s: float = 0  # groups are running, and no call has ended
+
+    def share(self, part_s: float) -> float:
+        return min(1.0, part_s / self.span_s) if self.span_s else 0.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What of the config decides which setting is named."""
+
+    has_feed: bool = False
+    tools: Collection[str] = ()  # those of `[tools]`; an environment's have no settings of their own
+    remote_rewards: Collection[str] = ()
+
+
+def mean(total: float, count: float) -> float | None:
+    return total / count if count else None
+
+
+def _add_by_name(sums: dict[str, float], name: str, amount: float) -> None:
+    sums[name if name in sums or len(sums) < _MAX_NAMES else UNKNOWN_TOOL] += amount

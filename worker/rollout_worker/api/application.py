@@ -36,9 +36,14 @@ def build_application(
     async def openapi(_: Request) -> Response:
         return JSONResponse(openapi_document())
 
+    routes = [*(route(*item) for item in by_path.items()), Route("/openapi.json", openapi), *pages]
+    return guarded(routes, api_key, loopback_only)
+
+
+def guarded(routes: Sequence[BaseRoute], api_key: str | None, loopback_only: bool) -> ASGIApp:
+    """The routes behind the door, with errors in the API's form."""
     application = Starlette(
-        routes=[*(route(*item) for item in by_path.items()), Route("/openapi.json", openapi), *pages],
-        exception_handlers={Refusal: _explain, HTTPException: _explain, Exception: _explain},
+        routes=routes, exception_handlers={Refusal: _explain, HTTPException: _explain, Exception: _explain}
     )
     application.router.redirect_slashes = False
     return Door(application, api_key, loopback_only)

@@ -10,6 +10,8 @@ from rollout_worker.api.wire import error_reply
 from rollout_worker.errors import Refusal
 
 OPEN_PATHS = ("/metrics", "/healthz", "/readyz")
+# The viewer's page and files hold no data, and a browser cannot send a key until the page has asked for it.
+VIEWER_FILES = "/viewer/static/"
 
 
 def is_loopback(host: str) -> bool:
@@ -28,7 +30,9 @@ class Door:
         self._loopback_only = loopback_only
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] in OPEN_PATHS else self._refusal(Headers(scope=scope))
+        path = scope["path"]
+        is_open = path in OPEN_PATHS or path == "/" or path.startswith(VIEWER_FILES)
+        refusal = None if is_open else self._refusal(Headers(scope=scope))
         await (error_reply(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> Refusal | None:

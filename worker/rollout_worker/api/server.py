@@ -21,7 +21,7 @@ class _EmbeddedServer(uvicorn.Server):
         yield  # signals are the worker's: it drains before this stops
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, settings: str = "server.host or server.port") -> socket.socket:
     """Claim the address early, so that a taken port is reported before a model is loaded."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
@@ -32,9 +32,7 @@ def bind(host: str, port: int) -> socket.socket:
             stack.pop_all()
             return listener
     except (OSError, UnicodeError) as error:
-        raise SetupError(
-            f"cannot listen on {host}:{port} ({error}); change server.host or server.port"
-        ) from None
+        raise SetupError(f"cannot listen on {host}:{port} ({error}); change {settings}") from None
 
 
 def url_of(listener: socket.socket) -> str:

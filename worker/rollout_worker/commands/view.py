@@ -1,0 +1,39 @@
+"""`rollout-worker view`."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from rollout_worker.api.application import guarded
+from rollout_worker.api.door import is_loopback
+from rollout_worker.api.server import bind, serving, url_of
+from rollout_worker.commands.runtime import on_stop_signal
+from rollout_worker.config import Config
+from rollout_worker.errors import Refusal, SetupError
+from rollout_worker.viewer.reader import Reader, Subject
+from rollout_worker.viewer.routes import routes_of
+
+_KEY_VARIABLE = "ROLLOUT_SERVER__API_KEY"
+
+
+async def view(path: Path, config: Config | None, host: str, port: int, no_auth: bool) -> None:
+    secret = config and config.server.api_key
+    api_key = secret.get_secret_value() if secret else os.environ.get(_KEY_VARIABLE)
+    if not (api_key or no_auth or is_loopback(host)):
+        raise SetupError(
+            f"--host {host} is open to other machines. Set an API key in {_KEY_VARIABLE}, or pass --no-auth"
+        )
+    with (
+        bind(host, port, "--host or --port") as listener,
+        contextlib.closing(Reader(Subject.of(path, config, is_live=False))) as reader,
+    ):
+        try:
+            await reader.ask("about", {})
+        except Refusal as refusal:
+            raise SetupError(str(refusal)) from None
+        async with serving(guarded(routes_of(reader), api_key, not no_auth), listener):
+            asked_to_stop = asyncio.Event()
+            on_stop_signal(asyncio.get_running_loop(), asked_to_stop.set)
+            print(f"Showing {path} at {url_of(listener)}. Ctrl-C stops.", flush=True)
+            await asked_to_stop.wait()

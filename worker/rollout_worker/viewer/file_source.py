@@ -1,0 +1,90 @@
+"""The groups in a file that `run` wrote."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from rollout_schemas import RolloutGroup, from_json
+from rollout_schemas.records import FORMAT_VERSION
+from rollout_worker.errors import Refusal
+from rollout_worker.viewer.group_list import GroupList
+from rollout_worker.viewer.row_file import Line, RowFile
+from rollout_worker.viewer.summaries import GroupOutline
+
+G = TypeVar("G", GroupOutline, RolloutGroup)
+
+
+class FileSource:
+    def __init__(self, rows: RowFile) -> None:
+        self._rows = rows
+        self.listed = GroupList()
+        self._start_over()
+
+    def holds_groups(self) -> bool:
+        """As far as the first row tells."""
+        try:
+            from_json(next(self._rows.lines(0)).text, GroupOutline)
+        except (StopIteration, ValueError, RecursionError, msgspec.MsgspecError):
+            return False
+        return True
+
+    def catch_up(self, deadline: float) -> dict[str, Any]:
+        """List groups until the deadline, and say how far that has come."""
+        counted = self._rows.catch_up((time.monotonic() + deadline) / 2)
+        if self._edition != self._rows.edition:
+            self._start_over()
+        with self.listed.connection:
+            self.listed.connection.execute("BEGIN")
+            for line in self._rows.lines(self._read):
+                self._read += 1
+                try:
+                    self.listed.add(self._read, self._decoded(line, GroupOutline))
+                except (Refusal, OverflowError) as error:
+                    self._skipped += 1
+                    self._first_problem = self._first_problem or str(error)
+                if time.monotonic() > deadline:
+                    break
+        skipped = self._skipped and f"{self._skipped} of the rows are left out. {self._first_problem}"
+        return {
+            "read": self._read,
+            "total": self._rows.count,
+            "is_done": counted["is_done"] and self._read == self._rows.count,
+            "problem": skipped or counted["problem"],
+        }
+
+    def group(self, key: str) -> RolloutGroup:
+        """`key` is the row's number, from 1, because joined files can repeat a group's id."""
+        number = int(key) if key.isascii() and key.isdecimal() and len(key) < 19 else 0
+        while self._rows.count < number and not self._rows.catch_up(time.monotonic() + 1)["is_done"]:
+            pass
+        for line in self._rows.lines(number - 1) if number else ():
+            return self._decoded(line, RolloutGroup)
+        raise Refusal("not_found", f"{self._rows.path.name} has no row {key[:256]!r}")
+
+    def count_finished(self) -> int:
+        return self._rows.count
+
+    def finished(self, offset: int) -> Iterator[RolloutGroup]:
+        for line in self._rows.lines(offset):
+            try:
+                yield self._decoded(line, RolloutGroup)
+            except Refusal:
+                continue  # `catch_up` tells of it
+
+    def _start_over(self) -> None:
+        self.listed.clear()
+        self._edition, self._read, self._skipped, self._first_problem = self._rows.edition, 0, 0, ""
+
+    def _decoded(self, line: Line, kind: type[G]) -> G:
+        place = f"{self._rows.path.name}:{line.number}"
+        try:
+            group = from_json(line.text, kind)
+        except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+            raise Refusal("invalid_request", f"{place}: not a group as `run` writes it: {error}") from None
+        if group.format_version > FORMAT_VERSION:
+            raise Refusal(
+                "invalid_request", f"{place}: format version {group.format_version} needs a newer release"
+            )
+        return group

@@ -1,0 +1,142 @@
+// The Overview's cards. A card for a part that is switched off is left out.
+
+import { href } from "./address.js";
+import { columns, lineChart, shares } from "./charts.js";
+import { h } from "./dom.js";
+import { compact, count, duration, number, percent, plural, score, title } from "./format.js";
+import { STATUSES, STOP_REASONS, badge, card, empty, linkedRow, notice, table, toneOf } from "./widgets.js";
+
+const STAGES = [
+  ["queue", "Queue", "grey"],
+  ["generation", "Generation", "blue"],
+  ["tools", "Tools", "amber"],
+  ["other", "Other: retries, pauses, set-up", "pink"],
+  ["scoring_wait", "Waiting for scoring", "violet"],
+  ["scoring", "Scoring", "teal"],
+  ["trainer_wait", "Waiting for the trainer", "green"],
+];
+const FATES = ["delivered", "stale", "filtered", "failed", "cancelled"];
+const ALARMS = ["server_down", "waste", "event_loop"];
+const NO_VERDICTS = ["idle", "paused", "unknown"];
+const MAX_STALENESS_BARS = 9;
+const SHOWN_SUSPECTS = 5;
+
+export function verdict(bottleneck) {
+  if (!bottleneck) return null;
+  const { kind, sentence, setting } = bottleneck;
+  const isVerdict = !NO_VERDICTS.includes(kind);
+  const tone = ALARMS.includes(kind) ? "red" : isVerdict ? "blue" : "grey";
+  const pieces = setting ? sentence.split(setting) : [sentence];
+  return h(
+    `section.verdict.${tone}`,
+    h("span.label", isVerdict ? `Bottleneck: ${kind.replace("_", " ")}` : "Status"),
+    h("p", pieces.map((piece, index) => [index > 0 && h("code", setting), piece])),
+  );
+}
+
+export function warnings({ health, feed, run_log: runLog }) {
+  const failing = Object.values(health?.checks ?? {}).filter((check) => !check.is_healthy);
+  return [
+    ...failing.map((check) => [title(check.check), check.summary]),
+    ...(feed?.starved ? [["The feed is starved", "its groups are all filtered or failing"]] : []),
+    ...Object.entries(runLog?.problems ?? {}).map(([name, problem]) => [`Run log (${name})`, problem]),
+  ]
+    .filter(([, text]) => text)
+    .map(([name, text]) => notice("amber", h("span", h("b", name), `: ${text}`)));
+}
+
+export function timeUse(use) {
+  const slowest = { tools: use?.tools, scoring: use?.rewards };
+  const parts = STAGES.map(([stage, label, tone]) => {
+    const [name] = Object.entries(slowest[stage] ?? {}).toSorted((a, b) => b[1] - a[1])[0] ?? [];
+    return { label, tone, value: use?.seconds[stage], note: name && `slowest: ${name}` };
+  });
+  const over = use?.window_s ? `the last ${duration(use.window_s)}` : `the last ${plural(use?.groups, "group")}`;
+  const note = use && `a rollout's mean, over ${over}`;
+  return card("Where the time goes", note, shares(parts, duration, "No group has finished lately."));
+}
+
+export function fates(tokens, note) {
+  const parts = STATUSES.filter((status) => FATES.includes(status) || tokens[status]).map((status) => ({
+    label: title(status),
+    value: tokens[status] ?? 0,
+    tone: toneOf(status),
+    href: href("groups", { status }),
+  }));
+  return card("Where the tokens go", note, shares(parts, compact, "No group has settled yet."));
+}
+
+export function stops(completions) {
+  const parts = STOP_REASONS.filter((stop) => completions[stop]).map((stop) => ({
+    label: title(stop),
+    value: completions[stop],
+    tone: toneOf(stop),
+    href: href("groups", { stop }),
+  }));
+  return card("How rollouts end", null, shares(parts, count, "No rollout has ended yet."));
+}
+
+export function rewards(points, note) {
+  const options = { tone: "blue", xLabel: (x) => `group ${count(x)}`, whenEmpty: "Too few groups so far." };
+  return card("Raw reward", `${note}; mean and middle half`, lineChart(points, options));
+}
+
+export function tokenRates(points) {
+  const xLabel = (x) => (x > -1 ? "now" : `${duration(-x)} ago`);
+  const options = { tone: "teal", xLabel, fromZero: true, whenEmpty: "Too few groups so far." };
+  return card("Tokens a second", "by when their groups finished", lineChart(points, options));
+}
+
+export function staleness(versionsBehind, limit) {
+  const last = Math.min(limit + 1, MAX_STALENESS_BARS - 1);
+  const bars = Array.from({ length: last + 1 }, (_, lag) => ({
+    label: lag === last ? `${lag}+` : lag,
+    value: 0,
+    tone: lag > limit ? "amber" : "blue",
+  }));
+  for (const [lag, groups] of versionsBehind) bars[Math.max(0, Math.min(lag, last))].value += groups;
+  const body = versionsBehind.length ? columns(bars) : empty("No group is waiting.");
+  return card("Staleness", "waiting groups, by versions behind", body);
+}
+
+export function servers(backends) {
+  const rows = Object.entries(backends).map(([name, { state, rollouts }]) => [name, badge(state), count(rollouts)]);
+  return card("Model servers", null, table([["Server", "wide"], "State", ["Rollouts", "figure"]], rows));
+}
+
+export function health(report) {
+  if (!report) return null;
+  const rows = Object.values(report.checks).map((check) => [
+    title(check.check),
+    check.is_healthy ? badge("ok", "green") : badge("warning", "amber"),
+    check.summary,
+  ]);
+  return card("Health", `over ${plural(report.groups, "group")}`, table(["Check", "State", ["Finding", "wraps"]], rows));
+}
+
+export function curriculum(state) {
+  return Object.entries(state?.files ?? {}).map(([name, file]) => {
+    const bars = file.bins.map(({ tasks, highest_reward: high, lowest_reward: low }) => ({
+      value: tasks,
+      tone: "violet",
+      label: !tasks ? "" : high === low ? number(high) : `${number(high)} to ${number(low)}`,
+    }));
+    const competence = state.competence == null ? "" : `, competence ${percent(state.competence)}`;
+    const note = `${state.strategy}${competence}; tasks by mean reward, easiest first`;
+    return card(`Curriculum: ${name}`, note, file.rated_tasks ? columns(bars) : empty("No task is rated yet."));
+  });
+}
+
+export function ensembles(summaries) {
+  return Object.entries(summaries ?? {}).map(([name, { alpha, suspects }]) => {
+    const rows = suspects.slice(0, SHOWN_SUSPECTS).map((suspect) => {
+      const target = href("group", { key: suspect.group_id, show: suspect.completion_index });
+      const members = Object.entries(suspect.members).map(([member, value]) => `${member} ${number(value)}`);
+      const link = h("a", { href: target }, `${suspect.task_id ?? suspect.group_id} #${suspect.completion_index}`);
+      return linkedRow(target, [link, members.join(", "), score(suspect.disagreement)]);
+    });
+    const heads = [["Most disputed", "clipped"], ["Members", "wide"], ["Gap", "figure"]];
+    const body = rows.length ? table(heads, rows) : empty("Its members agree on each completion.");
+    return card(`Ensemble: ${name}`, `Krippendorff's alpha ${number(alpha)}`, body);
+  });
+}

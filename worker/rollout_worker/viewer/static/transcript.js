@@ -1,0 +1,73 @@
+// Chat messages, with tool calls and their results.
+
+import { h } from "./dom.js";
+import { duration, plural } from "./format.js";
+import { badge, empty, folded, json, longText } from "./widgets.js";
+
+const ROLES = ["system", "user", "assistant", "tool"];
+
+/** Messages from a file can hold anything, so nothing is assumed of them but a role. */
+export function transcript(messages) {
+  const calls = messages.flatMap((item) => (Array.isArray(item.tool_calls) ? item.tool_calls : []));
+  const names = new Map(calls.map((call) => [call?.id, call?.function?.name]));
+  return h(".transcript", messages.map((item) => message(item, item.role === "tool" && names.get(item.tool_call_id))));
+}
+
+export function completionTranscript({ prompt, turns }) {
+  return h(
+    ".transcript",
+    prompt && folded("The prompt, as the environment changed it", () => transcript(prompt)),
+    turns.length ? turns.map(turnOf) : empty("The model gave no turn."),
+  );
+}
+
+function turnOf(turn, index) {
+  const [said, ...replies] = turn.messages;
+  const note = `turn ${index + 1} · ${plural(turn.tokens, "token")} · ${duration(turn.generation_duration_s)}`;
+  const asked = Array.isArray(said?.tool_calls) ? said.tool_calls : [];
+  // The record has the model's own text where arguments did not parse, and the message does not.
+  const calls = asked.map((call, place) => turn.tool_calls[place] ?? call);
+  const hasRecords = turn.tool_calls.length > 0;
+  return [
+    index > 0 && turn.starts_sample && h("p.divider", "The history was rewritten: a new sample starts"),
+    said && message({ ...said, tool_calls: calls }, note),
+    turn.tool_calls.map(result),
+    replies.filter((reply) => !hasRecords || reply.role !== "tool").map((reply) => message(reply)),
+  ];
+}
+
+function message({ role, content, reasoning_content: reasoning, tool_calls: calls }, note) {
+  const hasCalls = Array.isArray(calls) && calls.length > 0;
+  const text = textOf(content);
+  return h(
+    `.message.${ROLES.includes(role) ? role : "system"}`,
+    h("header", h("b", textOf(role)), note && h("span.note", textOf(note))),
+    reasoning ? folded("Reasoning", () => longText(textOf(reasoning))) : null,
+    text ? longText(text, role === "tool" ? "code" : "prose") : !hasCalls && h("span.note", "(no text)"),
+    hasCalls && calls.map(toolCall),
+  );
+}
+
+function toolCall(call) {
+  const { name, arguments: given = {} } = call?.function ?? call ?? {};
+  return h(".call", h("b", textOf(name)), typeof given === "string" ? longText(given, "code") : json(given));
+}
+
+function result(call) {
+  return h(
+    call.failed ? ".message.tool.failed" : ".message.tool",
+    h(
+      "header",
+      h("b", "tool"),
+      h("span.note", `${call.name} · ${duration(call.duration_s)}`),
+      call.failed && badge(call.failure ?? "failed", "red"),
+      call.result_truncated && badge("cut short", "amber"),
+    ),
+    longText(call.result, "code"),
+  );
+}
+
+function textOf(content) {
+  if (Array.isArray(content)) return content.map((part) => textOf(part?.text ?? part)).join("\n");
+  return typeof content === "string" ? content : content == null ? "" : JSON.stringify(content);
+}

@@ -57,6 +57,11 @@ async def test_a_trainers_whole_loop(connect, worker, server):
     assert await client.set_policy(1) == await client.policy()
     await client.resume()
     assert (await client.roll_out({"prompt": "c"})).completions[0].turns[0].policy_spans[0].version == 1
+    groups = await client.roll_out_many({"prompt": "d", "n": n} for n in (3, 2))
+    assert [(group.status, len(group.completions)) for group in groups] == [
+        ("delivered", 3),
+        ("delivered", 2),
+    ]
 
 
 async def test_a_refusal_carries_its_status_code_and_field(connect, worker):

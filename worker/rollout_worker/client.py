@@ -80,6 +80,11 @@ def _roll_out(request: Request) -> _Call[RolloutGroup]:
     return _Call("POST", "/v1/groups?wait=true", RolloutGroup, _group_body(request), _UNLIMITED_S)
 
 
+def _roll_out_many(requests: Iterable[Request]) -> _Call[list[RolloutGroup]]:
+    bodies = [_group_body(request) for request in requests]
+    return _Call("POST", "/v1/groups?wait=true", list[RolloutGroup], bodies, _UNLIMITED_S)
+
+
 def _score(request: Mapping[str, Any]) -> _Call[RolloutGroup]:
     return _Call("POST", "/v1/score", RolloutGroup, _group_body(request), _UNLIMITED_S)
 
@@ -218,6 +223,10 @@ class Client:
         """Run a group and wait for it. It is never leased."""
         return self._send(_roll_out(request))
 
+    def roll_out_many(self, requests: Iterable[Request]) -> list[RolloutGroup]:
+        """Run these groups side by side, and wait for all of them."""
+        return self._send(_roll_out_many(requests))
+
     def score(self, request: Mapping[str, Any]) -> RolloutGroup:
         """Score and store `completions` that were generated elsewhere."""
         return self._send(_score(request))
@@ -312,6 +321,9 @@ class AsyncClient:
 
     async def roll_out(self, request: Request) -> RolloutGroup:
         return await self._send(_roll_out(request))
+
+    async def roll_out_many(self, requests: Iterable[Request]) -> list[RolloutGroup]:
+        return await self._send(_roll_out_many(requests))
 
     async def score(self, request: Mapping[str, Any]) -> RolloutGroup:
         return await self._send(_score(request))

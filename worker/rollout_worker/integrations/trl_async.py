@@ -1,0 +1,174 @@
+"""The `rollout_worker` of an `AsyncGRPOTrainer`: keeps versions and tasks in step with its checkpoints."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollout_worker.client import Client, WorkerError
+from rollout_worker.integrations.trl_buffer import Buffer, Sample
+from rollout_worker.integrations.trl_figures import Figures
+from rollout_worker.integrations.trl_journal import Journal
+from rollout_worker.integrations.trl_requests import checked_fields, request_for_row, shared_fields
+from rollout_worker.integrations.trl_tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_STATE_KEY = "rollout_worker"
+_FAR_AHEAD = 1_000_000
+# TRL offers a worker no other way to these.
+_TRAINERS_OWN = ("_step_samples", "_groups_before_resume", "_lora_sync", "_lora_name")
+
+
+class AsyncGRPORollouts:
+    """Pass it as `AsyncGRPOTrainer(rollout_worker=...)`, then call `attach(trainer)`.
+
+    `worker` is a URL or a `Client`. `fields` go into each request that is made of a row.
+    """
+
+    def __init__(self, worker: str | Client = "http://127.0.0.1:8100", **fields: Any) -> None:
+        self._client = Client(worker) if isinstance(worker, str) else worker
+        self._fields = checked_fields(fields)
+        self._trainer: Any = None
+        self._running: Buffer | None = None
+        self.rollout_buffer = _Queue(lambda: self._buffer)
+        self.metrics_queue = Figures()
+
+    def attach(self, trainer: Any) -> None:
+        """Call it in every process. TRL tells a worker nothing of its dataset, steps or checkpoints."""
+        if missing := [name for name in _TRAINERS_OWN if not hasattr(trainer, name)]:
+            raise TypeError(f"this is no AsyncGRPOTrainer of TRL 1.16: it lacks {missing[0]}")
+        if self._trainer is not None:
+            raise RuntimeError("this object is attached already; make one for each trainer")
+        is_main = trainer.accelerator.is_main_process
+        if is_main and trainer.rollout_worker is not self:
+            raise ValueError("pass this object to the trainer as rollout_worker")
+        self._trainer = trainer
+        hooks: dict[str, Callable[..., None]] = {"on_step_end": self._end_step}
+        if is_main:
+            hooks |= {"on_train_begin": self._begin, "on_save": self._checkpoint_saved}
+        # It has to run before TRL's own callbacks, which send the weights.
+        trainer.callback_handler.callbacks.insert(0, _Callback(hooks))
+
+    def start(self) -> None:
+        self.metrics_queue.clear()
+
+    def stop(self) -> None:
+        """After a failed transfer of weights the worker stays paused, until the next run begins."""
+        buffer, self._running = self._running, None
+        try:
+            if buffer:
+                buffer.close()
+        except WorkerError as error:  # raising would hide why the training ended
+            logger.warning("the worker keeps this run's groups until the next begins: %s", error)
+
+    def update_model_version(self, model_version: int) -> None:
+        buffer, trainer = self._buffer, self._trainer
+        adapter = f"{trainer._lora_name}-v{model_version}" if trainer._lora_sync else None
+        self._client.set_policy(model_version, model=adapter)
+        self._client.resume()
+        buffer.version = model_version
+        buffer.settle()
+
+    def check_health(self, stale_after_s: float) -> None:
+        self._buffer.check_health(stale_after_s)
+
+    @property
+    def _buffer(self) -> Buffer:
+        if self._running is None:
+            raise RuntimeError("call attach(trainer) on the rollout_worker before trainer.train()")
+        return self._running
+
+    def _begin(self, args: Any, state: Any, _control: Any) -> None:
+        trainer, client = self._trainer, self._client
+        if hasattr(self, "_tasks"):
+            raise RuntimeError("TRL starts a rollout worker only once; make a new trainer to train again")
+        saved = state.stateful_callbacks.get(_STATE_KEY, {})
+        if state.global_step and not saved:
+            logger.warning("the checkpoint was made with another rollout worker; the dataset starts again")
+        trainer.model_version = state.global_step // args.weight_sync_steps
+        trainer._groups_before_resume = saved.get("trained_groups", 0)
+
+        has_feed = "feed" in client.stats()
+        if has_feed:
+            logger.warning("the worker has a task feed, so the rows of train_dataset are not used")
+        as_request = functools.partial(
+            request_for_row, n=args.num_generations, shared=shared_fields(args, self._fields)
+        )
+        self._tasks = Tasks(client, None if has_feed else trainer.train_dataset, as_request, saved)
+        self._journal = None
+        if args.save_strategy != "no":
+            self._journal = Journal(Path(args.output_dir), state.global_step)
+            for request in self._journal.read():
+                self._tasks.repeat(request)
+
+        client.pause()
+        self._discard_earlier_work()
+        self._running = Buffer(
+            client, args, self._tasks, self._journal, self.metrics_queue, has_feed, trainer.model_version + 1
+        )
+        self._running.trained_groups = trainer._groups_before_resume
+
+    def _discard_earlier_work(self) -> None:
+        """A rollback to the checkpoint's version would not do. TRL does not label a server's weights, so a
+        call that spans an update has the older version, and tokens from weights that may now be lost.
+        """
+        client = self._client
+        if client.policy().version == 0:  # no rollback reaches this version, so its groups have to age
+            client.set_policy(_FAR_AHEAD)
+            client.release(client.lease(wait_s=0))
+        client.set_policy(0)
+
+    def _end_step(self, args: Any, state: Any, control: Any) -> None:
+        accelerator, has_more = self._trainer.accelerator, True
+        if accelerator.is_main_process:
+            buffer = self._buffer
+            has_more = buffer.step_ended(state.global_step, round(self._trainer._step_samples))
+            # This goes into the checkpoint's trainer_state.json.
+            state.stateful_callbacks[_STATE_KEY] = {
+                **self._tasks.state(),
+                "trained_groups": buffer.trained_groups,
+            }
+            if state.global_step % args.weight_sync_steps == 0:
+                self._client.pause()  # TRL resumes the server before it announces the version
+            else:
+                buffer.settle()
+        if accelerator.num_processes > 1:
+            from accelerate.utils import broadcast_object_list
+
+            (has_more,) = broadcast_object_list([has_more])
+        if not has_more:
+            logger.warning("training stops: the task feed has too few tasks left for another step")
+            control.should_training_stop = True
+            control.should_save = args.save_strategy != "no"
+
+    def _checkpoint_saved(self, _args: Any, state: Any, _control: Any) -> None:
+        if self._journal:
+            self._journal.checkpoint_saved(state.global_step)
+
+
+class _Queue:
+    """TRL takes hold of the queue before there is a run."""
+
+    def __init__(self, buffer: Callable[[], Buffer]) -> None:
+        self._buffer = buffer
+
+    def get(self, timeout: float) -> Sample:
+        return self._buffer().get(timeout)
+
+    def qsize(self) -> int:
+        return self._buffer().qsize()
+
+
+class _Callback:
+    """Serves as a `TrainerCallback`, whose module imports torch."""
+
+    def __init__(self, hooks: dict[str, Callable[..., None]]) -> None:
+        self._hooks = hooks
+
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        if not event.startswith("on_"):
+            raise AttributeError(event)
+        hook = self._hooks.get(event, lambda *_: None)
+        return lambda args, state, control, **_: hook(args, state, control)

@@ -1,0 +1,309 @@
+"""Hands a worker's samples to an `AsyncGRPOTrainer`, and acknowledges the groups that it has trained on.
+
+- A group is leased when the trainer asks for its first sample, so the worker judges its age at that moment.
+- The trainer reads ahead, but trains on samples in the order that it got them. So the number that a step
+  trained on tells which groups are done.
+- A repeated task takes the place of one of the feed's, whose ack waits meanwhile. More pending groups than
+  the feed allows for would go stale.
+"""
+
+import contextlib
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout_schemas import RolloutGroup, RolloutSample, to_samples
+from rollout_schemas.records import Float32Array, Int32Array, Message
+from rollout_worker.client import Client, WorkerError
+from rollout_worker.integrations.trl_figures import Figures
+from rollout_worker.integrations.trl_journal import Journal
+from rollout_worker.integrations.trl_requests import Request, request_to_repeat, require_token_ids
+from rollout_worker.integrations.trl_tasks import ID_PREFIX, Tasks
+
+logger = logging.getLogger(__name__)
+
+_LEASE_TTL_S = 120.0
+_LEASE_WAIT_S = 1.0
+_LOSSES_TO_STARVE = 16
+
+
+@dataclass(eq=False)
+class Sample:
+    """The attributes of TRL's own `RolloutSample`."""
+
+    prompt: list[Message]
+    completion: list[Message]
+    input_ids: Int32Array
+    completion_mask: Int32Array
+    old_log_probs: Float32Array
+    advantage: float
+    model_version: int
+    group_id: int
+    metrics: dict[str, float]
+    enqueued_at: float | None = None  # a group does not say when it became ready
+
+
+@dataclass(eq=False)
+class _Loan:
+    """`request` is set where someone else posted the group."""
+
+    group_id: str
+    lease_id: str
+    request: Request | None
+    unread: deque[Sample] = field(default_factory=deque)
+    untrained: int = 0  # read by the trainer, and not yet part of an optimizer step
+    is_trained: bool = False
+
+
+class Buffer:
+    def __init__(
+        self,
+        client: Client,
+        args: Any,
+        tasks: Tasks,
+        journal: Journal | None,
+        figures: Figures,
+        has_feed: bool,
+        version: int,
+    ) -> None:
+        self.version = self._first_version = version
+        self.trained_groups = 0
+        self._client, self._args, self._tasks, self._journal = client, args, tasks, journal
+        self._figures, self._has_feed = figures, has_feed
+        self._groups_ahead = max(1, -(-args.max_inflight_tasks // args.num_generations))
+        self._numbers = itertools.count()
+        self._loans: dict[str, _Loan] = {}
+        self._in_training: deque[_Loan] = deque()
+        self._done: deque[_Loan] = deque()
+        self._step = self._ready_groups = self._group_size = self._losses = 0
+        self._last_loss = ""
+        self._has_warned_of_age = False
+        self._waiting_since: float | None = None
+        self._is_closed = threading.Event()
+        threading.Thread(target=self._keep_leases, name="rollout-leases", daemon=True).start()
+
+    def get(self, timeout_s: float) -> Sample:
+        deadline = time.monotonic() + timeout_s
+        while not self._unread():
+            self._waiting_since = self._waiting_since or time.monotonic()
+            if not self._borrow(min(_LEASE_WAIT_S, timeout_s)):
+                self._look_at_worker()
+            self.settle()
+            if not self._unread() and time.monotonic() >= deadline:
+                raise queue.Empty
+        self._waiting_since = None
+        loan = self._in_training[-1]
+        sample = loan.unread.popleft()
+        # TRL drops and counts the others.
+        loan.untrained += self._fits(sample) and not self._is_too_old(sample)
+        return sample
+
+    def qsize(self) -> int:
+        """Groups that are still with the worker count as they stood at the last step."""
+        return self._unread() + self._ready_groups * self._group_size
+
+    def step_ended(self, step: int, samples: int) -> bool:
+        """Note that the step trained on so many samples. Return whether there are tasks for another."""
+        self._step, left = step, samples
+        done = []
+        while self._in_training:
+            loan = self._in_training[0]
+            trained = min(left, loan.untrained)
+            loan.untrained, left = loan.untrained - trained, left - trained
+            if loan.untrained or loan.unread:
+                break
+            self._in_training.popleft().is_trained = True
+            self._tasks.leased.pop(loan.group_id, None)
+            done.append(loan)
+        self._finish(done)
+        self.trained_groups += len(done)
+        stats = self._look_at_worker()
+        self._figures.rate("rollout/inflight", stats["inflight"])
+        if not (self._has_feed and stats["feed"]["ended"]):
+            return True
+        return self._unread() + (_coming(stats) + len(self._tasks.due)) * self._group_size >= samples
+
+    def settle(self) -> None:
+        """End the leases of groups that are done, and post as many tasks as there is room for."""
+        tasks, kept = self._tasks, 0
+        if self._has_feed:
+            places = sum(loan.request is not None for loan in self._done)
+            tasks.post(places - len(tasks.posted) - len(tasks.leased))
+            kept = len(tasks.posted) + len(tasks.leased)
+        else:
+            tasks.post(self._groups_ahead - len(tasks.posted))
+        for loan in list(self._done):
+            if kept and loan.request is not None:
+                kept -= 1
+            else:
+                self._end(loan)
+
+    def check_health(self, stale_after_s: float) -> None:
+        stats = self._client.stats()
+        feed = stats.get("feed", {})
+        if feed and not _coming(stats) and stats["pending_groups"]["leased"] <= len(self._loans):
+            if self._tasks.due or self._tasks.posted:
+                self._tasks.post(self._groups_ahead)
+            elif feed["ended"]:
+                raise RuntimeError("the task feed has ended within a step; raise feed.epochs")
+            elif feed["pending_groups"] >= feed["max_pending_groups"]:
+                raise RuntimeError(
+                    f"the task feed keeps {feed['max_pending_groups']} groups pending, and the trainer needs "
+                    "more for a step and the batch that it reads ahead; raise feed.groups_per_step"
+                )
+        if time.monotonic() - (self._waiting_since or time.monotonic()) <= stale_after_s:
+            return
+        # A long wait alone is no fault: the worker gives each rollout a deadline.
+        problem = f"no sample has come for {stale_after_s:g} s (heartbeat_stale_after_s)"
+        if stats["paused"]:
+            raise RuntimeError(f"{problem}: the worker is paused")
+        if feed.get("starved"):
+            raise RuntimeError(f"{problem}: the task feed is starved, and the worker's log says why")
+        if self._losses >= _LOSSES_TO_STARVE:
+            raise RuntimeError(f"{problem}: {self._losses} groups gave none. The last {self._last_loss}")
+
+    def close(self) -> None:
+        self._is_closed.set()
+        for loan in list(self._done):
+            self._end(loan)
+        for group_id in [*self._tasks.posted, *self._tasks.leased]:
+            with _unless_gone():
+                self._client.cancel(group_id)
+        for loan in self._loans.values():
+            with _unless_gone():
+                self._client.release(loan.lease_id)
+
+    def _unread(self) -> int:
+        return len(self._in_training[-1].unread) if self._in_training else 0
+
+    def _fits(self, sample: Sample) -> bool:
+        return not 0 < self._args.token_budget < len(sample.input_ids)
+
+    def _is_too_old(self, sample: Sample | RolloutSample) -> bool:
+        return bool(sample.model_version < max(self._first_version, self.version - self._args.max_staleness))
+
+    def _borrow(self, wait_s: float) -> bool:
+        lease = self._client.lease(wait_s=wait_s, ttl_s=_LEASE_TTL_S)
+        if lease.lease_id is None:
+            if lease.done:  # such an answer comes at once
+                time.sleep(wait_s)
+            return False
+        (group,) = lease.groups
+        group_id, tasks = group.group_id, self._tasks
+        self._ready_groups = max(0, self._ready_groups - 1)
+        if group_id in self._loans:  # its lease ran out while the worker was away
+            self._loans[group_id].lease_id = lease.lease_id
+        elif group_id in tasks.posted:
+            tasks.leased[group_id] = tasks.posted.pop(group_id)
+            self._take(group, _Loan(group_id, lease.lease_id, None))
+        elif group_id.startswith(ID_PREFIX):  # an earlier run posted it, and its checkpoint owes the task
+            self._client.cancel(group_id)
+        else:
+            self._take(group, _Loan(group_id, lease.lease_id, request_to_repeat(group)))
+        return True
+
+    def _take(self, group: RolloutGroup, loan: _Loan) -> None:
+        self._loans[loan.group_id] = loan
+        samples = to_samples(group)
+        self._check(group)
+        self._figures.add_group(group)
+        if any(map(self._is_too_old, samples)):
+            self._refuse(loan)
+            return
+        number = next(self._numbers)
+        loan.unread.extend(_for_trl(sample, group, number) for sample in samples)
+        self._in_training.append(loan)
+        self._group_size, self._losses = len(samples), 0
+
+    def _check(self, group: RolloutGroup) -> None:
+        require_token_ids(group)
+        if (temperature := group.sampling.get("temperature")) not in (None, self._args.temperature):
+            raise ValueError(
+                f"group {group.group_id!r} was sampled at temperature {temperature}, and the trainer "
+                f"computes logprobs at {self._args.temperature}; make the two the same"
+            )
+        if any(item.reward is not None and item.advantage is None for item in group.completions):
+            raise ValueError('the trainer needs advantages, and the worker has scoring.advantage = "none"')
+
+    def _refuse(self, loan: _Loan) -> None:
+        if not self._has_warned_of_age:
+            self._has_warned_of_age = True
+            logger.warning(
+                "a group is too old for the trainer, and its task runs again; set the worker's "
+                "delivery.max_staleness to the trainer's max_staleness, which is %d",
+                self._args.max_staleness,
+            )
+        self._figures.count("rollout/stale_groups")
+        if loan.request is None:
+            self._tasks.due.appendleft(self._tasks.leased.pop(loan.group_id))
+        else:
+            self._tasks.repeat(loan.request)
+        self._finish([loan])
+
+    def _finish(self, loans: list[_Loan]) -> None:
+        if self._journal and (requests := [loan.request for loan in loans if loan.request is not None]):
+            self._journal.add(requests)
+        self._done += loans
+
+    def _end(self, loan: _Loan) -> None:
+        with _unless_gone():
+            if loan.is_trained:
+                self._client.ack(loan.lease_id, step=self._step)
+            else:
+                self._client.cancel(loan.group_id)
+        self._done.remove(loan)
+        del self._loans[loan.group_id]
+
+    def _look_at_worker(self) -> dict[str, Any]:
+        stats = self._client.stats()
+        self._ready_groups = stats["pending_groups"]["ready"]
+        if _coming(stats) != len(self._tasks.posted):
+            for group in self._tasks.collect_losses():
+                self._figures.add_group(group)
+                self._losses += 1
+                self._last_loss = f"is {group.status}: {group.reason}"
+        return stats
+
+    def _keep_leases(self) -> None:
+        while not self._is_closed.wait(_LEASE_TTL_S / 4):
+            for loan in list(self._loans.values()):
+                # The trainer's thread may have just ended it, and will meet any other fault itself.
+                with contextlib.suppress(WorkerError):
+                    self._client.renew(loan.lease_id)
+
+
+@contextlib.contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A group that was pruned, or a lease that went to another, needs no ending."""
+    try:
+        yield
+    except WorkerError as error:
+        if error.status not in (404, 409):
+            raise
+
+
+def _coming(stats: dict[str, Any]) -> int:
+    return sum(stats["pending_groups"][status] for status in ("queued", "running", "ready"))
+
+
+def _for_trl(sample: RolloutSample, group: RolloutGroup, number: int) -> Sample:
+    completion = group.completions[sample.completion_index]
+    assert sample.advantage is not None
+    return Sample(
+        prompt=completion.prompt or group.prompt,
+        completion=completion.messages,
+        input_ids=sample.input_ids,
+        completion_mask=sample.completion_mask,
+        old_log_probs=sample.old_log_probs,
+        advantage=sample.advantage,
+        model_version=sample.model_version,
+        group_id=number,
+        # TRL averages these within a batch first, which would spoil a count.
+        metrics={key: sample.metrics[key] for key in ("reward", "reward_std") if key in sample.metrics},
+    )

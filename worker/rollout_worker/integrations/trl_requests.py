@@ -1,0 +1,62 @@
+"""A TRL trainer's rows and settings as requests."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_schemas import RolloutGroup
+
+logger = logging.getLogger(__name__)
+
+Request = dict[str, Any]
+
+_SAMPLING_BY_ARGUMENT = {
+    "max_completion_length": "max_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+}
+_USERS_FIELDS = ("environment", "max_turns", "rewards", "sampling", "tools")
+
+
+def checked_fields(fields: Mapping[str, Any]) -> Request:
+    if others := sorted(fields.keys() - _USERS_FIELDS):
+        raise TypeError(f"{others[0]!r} cannot be set here; the fields are {', '.join(_USERS_FIELDS)}")
+    if "temperature" in fields.get("sampling", {}):
+        raise TypeError("set temperature in TRL's config: the trainer computes its logprobs with that")
+    return dict(fields)
+
+
+def shared_fields(args: Any, fields: Request) -> Request:
+    """What all of a trainer's requests have in common. The user's `fields` go before TRL's `args`."""
+    if args.chat_template_kwargs:
+        logger.warning("TRL's chat_template_kwargs have no effect: the worker renders the prompts")
+    settings = {name: getattr(args, argument) for argument, name in _SAMPLING_BY_ARGUMENT.items()}
+    sampling = {name: value for name, value in settings.items() if value is not None}
+    tool_turns = args.max_tool_calling_iterations
+    return {
+        "max_turns": None if tool_turns is None else tool_turns + 1,
+        **fields,
+        "sampling": sampling | dict(fields.get("sampling", {})),
+    }
+
+
+def request_for_row(row: Mapping[str, Any], n: int, shared: Request) -> Request:
+    """As in TRL, rewards get every column but the prompt, and `environment` picks the environment."""
+    if row.get("prompt") is None:
+        raise ValueError(f"a row of the dataset has no 'prompt'; its columns are {', '.join(row)}")
+    data = {column: value for column, value in row.items() if column not in ("prompt", "environment")}
+    environment = row.get("environment") or shared.get("environment")
+    return {**shared, "prompt": row["prompt"], "n": n, "data": data, "environment": environment}
+
+
+def request_to_repeat(group: RolloutGroup) -> Request:
+    names = ("task_id", "prompt", "data", "sampling", "max_turns", "tools", "rewards", "environment")
+    return {"n": len(group.completions), **{name: getattr(group, name) for name in names}}
+
+
+def require_token_ids(group: RolloutGroup) -> None:
+    if group.eval_only:
+        raise ValueError(f"group {group.group_id!r} cannot be trained on: its server gives no token ids")

@@ -44,6 +44,6 @@ EXPOSE 8100
 # Not /readyz: restarting the worker would not bring a model server back.
 HEALTHCHECK --interval=15s --timeout=10s --start-period=5m \
     CMD ["python", "-I", "-c", "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['ROLLOUT_SERVER__PORT']), timeout=8); c.request('GET', '/healthz'); sys.exit(c.getresponse().status != 200)"]
-# tini passes signals on, and reaps the programs that a tool leaves behind.
-ENTRYPOINT ["tini", "--", "rollout-worker"]
+# tini passes signals on, and reaps the programs that a tool leaves behind; with -s, also where it is not process 1.
+ENTRYPOINT ["tini", "-s", "--", "rollout-worker"]
 CMD ["serve"]

@@ -10,9 +10,9 @@ folder=$(cd "$1" && pwd)
 tag=$2
 shift 2
 
-if ! hash buildah crun debootstrap podman 2>/dev/null; then
+if ! hash buildah debootstrap 2>/dev/null; then
   apt-get update -qq
-  apt-get install -y -qq --no-install-recommends buildah crun debootstrap podman
+  apt-get install -y -qq --no-install-recommends buildah debootstrap
 fi
 
 export CONTAINERS_STORAGE_CONF=$folder/storage.conf

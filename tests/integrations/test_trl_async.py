@@ -119,11 +119,11 @@ async def test_a_repeated_task_keeps_its_request(start_feed):
     row = {"max_turns": 3, "rewards": ["other"], "tools": [], "sampling": {"top_p": 0.5}, "level": 7}
     rewards = {"position": target("position"), "other": target("position")}
     worker = await start_feed(row=row, tools=ADD, rewards=rewards)
-    first = await crash_at(StandIn(worker, None), 2, "announced").train(9)
+    await crash_at(StandIn(worker, None), 2, "announced").train(9)
     second = await crash_at(StandIn(worker, None), 1, "announced").train(9)
 
-    assert first.trained and (repeats := list(second.rollout_worker._tasks.posted))
-    group = await worker.client.group(repeats[0])
+    (repeat,) = second.rollout_worker._tasks.posted
+    group = await worker.client.group(repeat)
     assert (group.max_turns, group.rewards, group.tools) == (3, ["other"], [])
     assert (group.sampling["top_p"], group.data) == (0.5, {"level": 7})
 

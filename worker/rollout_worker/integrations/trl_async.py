@@ -170,5 +170,5 @@ class _Callback:
     def __getattr__(self, event: str) -> Callable[..., None]:
         if not event.startswith("on_"):
             raise AttributeError(event)
-        hook = self._hooks.get(event, lambda *_: None)
-        return lambda args, state, control, **_: hook(args, state, control)
+        hook = self._hooks.get(event)
+        return lambda args, state, control, **_: hook(args, state, control) if hook else None

@@ -83,8 +83,9 @@ def _standstill(watch: Watch, setup: Setup, work_s: float) -> Bottleneck | None:
 
 def _trainer(usage: Usage, watch: Watch, setup: Setup, work_s: float) -> Bottleneck | None:
     """Groups also wait while a starved trainer fills its batch, but then it is waiting too."""
-    wait_s = usage.mean_trainer_wait_s or 0.0
-    if wait_s > work_s and watch.share(watch.trainer_waited_s) < _HARDLY:
+    wait_s, held = usage.mean_trainer_wait_s or 0.0, watch.share(watch.held_s)
+    has_backlog = wait_s > work_s and watch.share(watch.unclaimed_s) >= _MOSTLY
+    if has_backlog and (held >= _MOSTLY or watch.share(watch.trainer_waited_s) < _HARDLY):
         setting = "delivery.max_staleness" if setup.has_feed else "server.max_pending_groups"
         stale = usage.settled_tokens.get("stale", 0)
         loss = f", and {stale / sum(usage.settled_tokens.values()):.0%} of tokens went stale" if stale else ""
@@ -93,7 +94,7 @@ def _trainer(usage: Usage, watch: Watch, setup: Setup, work_s: float) -> Bottlen
             f"from generation to training, or lower {setting} to generate less far ahead."
         )
         return Bottleneck("trainer", None, setting, sentence)
-    if (held := watch.share(watch.held_s)) >= _MOSTLY:
+    if held >= _MOSTLY:
         advice = (
             "raise delivery.max_staleness"
             if setup.has_feed

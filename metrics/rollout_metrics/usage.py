@@ -78,6 +78,7 @@ class Watch:
     starved_s: float = 0  # nothing to run, for lack of requests
     held_s: float = 0  # nothing to run, while the trainer has groups to get through
     trainer_waited_s: float = 0
+    unclaimed_s: float = 0  # groups were ready, and the trainer was not asking
     slots_full_s: float = 0  # while groups were queued
     scoring_backlog_s: float = 0
     paused_s: float = 0

@@ -28,7 +28,7 @@ USAGES = st.builds(
     FATES,
     *[st.none() | AMOUNT] * 2,
 )
-WATCHES = st.builds(Watch, st.just(100), *[AMOUNT] * 8, idle_for_s=st.none() | AMOUNT, stalled_for_s=AMOUNT)
+WATCHES = st.builds(Watch, st.just(100), *[AMOUNT] * 9, idle_for_s=st.none() | AMOUNT, stalled_for_s=AMOUNT)
 SETUPS = st.builds(Setup, st.booleans(), st.just(["a"]), st.just(["a"]))
 
 

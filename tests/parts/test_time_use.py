@@ -130,10 +130,12 @@ async def test_the_slower_of_two_servers_is_named(start_worker, start_server, se
     assert "take it out" in use["bottleneck"]["sentence"]
 
 
-@pytest.mark.parametrize("ahead", [1, 3])
-async def test_a_slow_trainer_is_named(worker, ahead):
+@pytest.mark.parametrize(
+    ("ahead", "setting"), [(1, "delivery.max_staleness"), (3, "server.max_pending_groups")]
+)
+async def test_a_slow_trainer_is_named_with_or_without_a_backlog(worker, ahead, setting):
     async with training(worker, ahead=ahead, step_s=2 * SLOW_S):
-        use = await settles_on(worker, "trainer", least_groups=4 * ahead + 4)
+        use = await settles_on(worker, "trainer", least_groups=4 * ahead + 4, setting=setting)
     assert use["tokens"]["delivered"] > 0
 
 

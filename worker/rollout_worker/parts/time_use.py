@@ -120,13 +120,15 @@ class TimeUse(Part):
     def _conditions(self, state: dict[str, Any], waiting_leases: float, to_score: float) -> dict[str, bool]:
         groups, servers = state["pending_groups"], {item["state"] for item in state["backends"].values()}
         has_work = bool(groups["queued"] or groups["running"])
-        trainer_has_work = bool(groups["leased"] or (groups["ready"] and not waiting_leases))
+        are_unclaimed = groups["ready"] > 0 and not waiting_leases
+        trainer_has_work = are_unclaimed or groups["leased"] > 0
         # Slots that have just been freed are not yet filled again.
         are_slots_full = state["inflight"] >= 0.75 * self._config.server.max_inflight
         return {
             "starved_s": not (has_work or trainer_has_work),
             "held_s": trainer_has_work and not has_work,
             "trainer_waited_s": waiting_leases > 0,
+            "unclaimed_s": are_unclaimed,
             "slots_full_s": are_slots_full and groups["queued"] > 0,
             "scoring_backlog_s": 2 * to_score > self._config.scoring.max_queued_groups,
             "paused_s": state["paused"] or ("busy" in servers and "up" not in servers),

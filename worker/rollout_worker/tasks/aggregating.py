@@ -30,7 +30,7 @@ _LONGEST_NUMBER_CHARS = 32
 def aggregate_file(path: Path, prompt_column: str | None = None) -> dict[str, Any]:
     """Raises `SetupError`."""
     try:
-        rows = read_rows(path, prompt_column, None, functools.partial(_typed, prompt_column))
+        rows = read_rows(path, prompt_column, None, functools.partial(typed_cells, prompt_column))
         return aggregate_rows((row for _, row in rows), prompt_column)
     except BadRow as error:
         raise SetupError(f"{path}:{error.line}: {error}") from None
@@ -69,7 +69,7 @@ def _request_of(row: Row, prompt_names: list[str]) -> Row | None:
     return request
 
 
-def _typed(prompt_column: str | None, rows: NumberedRows) -> NumberedRows:
+def typed_cells(prompt_column: str | None, rows: NumberedRows) -> NumberedRows:
     """A table's cells as the values that they spell. A prompt stays text, even if it is `42`."""
     prompt_names = _prompt_names(prompt_column)
     for line, row in rows:
@@ -80,8 +80,8 @@ def _value_of(cell: str | None) -> Any:
     if not (text := (cell or "").strip()):
         return None
     if len(text) <= _LONGEST_NUMBER_CHARS:
-        if _NUMBER.fullmatch(text):
-            return float(text)
+        if _NUMBER.fullmatch(digits := text.replace("\N{MINUS SIGN}", "-")):
+            return float(digits)
         if text.lower() in _BOOLEANS:
             return _BOOLEANS[text.lower()]
     return _unless_unreadable(cells.structured, text)

@@ -8,7 +8,8 @@ READY := .venv/ready
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run serve learn learn-vllm test test-peers test-base lint format schemas lock soak bench
+.PHONY: run serve learn learn-vllm test test-peers test-ray test-base test-image
+.PHONY: lint format schemas lock soak bench
 
 run: $(READY)  ## Roll out the quickstart on the local model, through the HTTP service
 	$(BIN)/python examples/quickstart/demo.py
@@ -28,12 +29,19 @@ test: $(READY)
 test-peers: $(READY) .peers/vllm/ready  ## Test against the real vLLM, and installs from a wheel and from git
 	$(BIN)/pytest -m peers tests/peers
 
+test-ray: $(READY)  ## The behaviour tests, with each group running on a Ray actor
+	$(BIN)/pytest --numprocesses 2 --executor ray $(BEHAVIOUR)
+
 test-base: $(READY)  ## Test the base install, which has no torch and takes tokenizers 1.x
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/base
 	$(INSTALL) --python .peers/base --reinstall-package rollout-worker . 'tokenizers==1.*' \
 		hypothesis psutil pytest pytest-asyncio pytest-timeout
 	! $(BIN)/uv pip list --quiet --python .peers/base | grep -E '^(torch|transformers|ray) '
 	.peers/base/bin/pytest tests/chat/test_tokenizer.py tests/chat/test_format.py tests/rollout
+
+test-image: $(READY)  ## Build the container image with buildah, and run groups in it. Needs root
+	tests/peers/container/build.sh .peers/image rollout-worker
+	$(BIN)/pytest tests/peers/container/image_checks.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -74,7 +82,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(INSTALL) --python $(@D)/trl trl==1.16.0 'tokenizers==0.23.*' aiohttp jmespath orjson uvloop
 	for major in 0 1; do \
 		$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)/v$$major && \
-		$(INSTALL) --python $(@D)/v$$major --editable . "tokenizers==$$major.*" orjson psutil || exit; \
+		$(INSTALL) --python $(@D)/v$$major --editable . "tokenizers==$$major.*" orjson psutil ray || exit; \
 	done
 	$(@D)/trl/bin/python -m benchmarks.make_fixtures $(@D)
 	touch $@

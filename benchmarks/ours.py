@@ -22,6 +22,7 @@ def main() -> None:
         idle_mb = worker.process.memory_info().rss / 1e6
         scraper = httpx.Client(base_url=worker.url, trust_env=False)
         meter = harness.Meter(args, url, worker.cpu_s)
+        coordinator_s, actors_s = worker.coordinator_cpu_s(), worker.actors_cpu_s()
         deadline, scraped_at = time.monotonic() + harness.DEADLINE_S, 0.0
         tokens = fingerprints = 0
         client.submit_many(itertools.islice(requests, args.inflight // GROUP_SIZE + 2 * GROUPS_A_STEP))
@@ -38,7 +39,11 @@ def main() -> None:
             if time.monotonic() > scraped_at + SCRAPE_INTERVAL_S:
                 scraper.get("/metrics").raise_for_status()
                 scraped_at = time.monotonic()
-        meter.report(tokens, fingerprint=fingerprints, idle_mb=idle_mb)
+        groups, shares = args.rollouts // GROUP_SIZE, {}
+        if args.actors:
+            shares["coordinator_ms_per_group"] = 1000 * (worker.coordinator_cpu_s() - coordinator_s) / groups
+            shares["actors_ms_per_group"] = 1000 * (worker.actors_cpu_s() - actors_s) / groups
+        meter.report(tokens, fingerprint=fingerprints, idle_mb=idle_mb, **shares)
 
 
 if __name__ == "__main__":

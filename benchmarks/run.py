@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.chart import bar_chart
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import GROUP_SIZE, WORKLOADS
 
 WORK = Path(".peers/bench")
 PYTHONS = {"trl": WORK / "trl/bin/python", "v1": WORK / "v1/bin/python", "v0": WORK / "v0/bin/python"}
@@ -101,6 +101,21 @@ def scale_rows(ms_at_64: float) -> list[str]:
     ]
 
 
+def ray_rows(runs: int) -> list[str]:
+    results = [drive("v1", "ours", "W2", "--actors=2", "--inflight=128") for _ in range(runs)]
+    turns = GROUP_SIZE * WORKLOADS["W2"].turns
+    total_ms = turns * median(result["cpu_ms_per_turn"] for result in results)
+    coordinator_ms = median(result["coordinator_ms_per_group"] for result in results)
+    actors_ms = median(result["actors_ms_per_group"] for result in results)
+    split = f"{coordinator_ms:.3g}, {actors_ms:.3g}, {total_ms - coordinator_ms - actors_ms:.2g}"
+    return [
+        target(
+            "On Ray, 8 turns: the coordinator's share of all CPU, %", 100 * coordinator_ms / total_ms, most=15
+        ),
+        row("CPU-ms a group: coordinator, actors, Ray's services", split, ""),
+    ]
+
+
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next(
@@ -123,6 +138,7 @@ def main() -> None:
     targets = [row("Measure", "Result", "Target"), row(*["---"] * 3), *cost_rows(cpu_ms)]
     targets.append(target("Idle memory of the main process, MB", idle_mb, most=150))
     targets += [] if args.quick else scale_rows(cpu_ms[OURS]["W2"])
+    targets += ray_rows(args.runs)
     panels = {TURNS[workload]: {name: cpu_ms[name][workload] for name in DRIVERS} for workload in WORKLOADS}
     args.chart.write_text(bar_chart("CPU-ms a turn on a simulated server (less is better)", panels))
     print(

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
 
 from benchmarks.workloads import GROUP_SIZE, WORKLOADS, Fixtures
@@ -57,11 +58,23 @@ class Service:
         """Of the whole process tree, children that have ended included."""
         return sum(sum(process.cpu_times()[:4]) for process in self._tree())
 
+    def coordinator_cpu_s(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def actors_cpu_s(self) -> float:
+        """With their reward processes, and without Ray's own services."""
+        actors = [process for process in self._tree() if "ray::ExecutorActor" in " ".join(process.cmdline())]
+        return sum(sum(one.cpu_times()[:4]) for actor in actors for one in (actor, *actor.children()))
+
     def memory_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._tree())
 
     def _tree(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+
+def _actors_at_work(url: str) -> int:
+    return httpx.get(f"{url}/v1/stats", trust_env=False).json()["actors"]["up"]
 
 
 def requests(args: argparse.Namespace) -> Iterator[dict]:
@@ -85,6 +98,7 @@ def running(args: argparse.Namespace, simulator_url: str) -> Iterator[Service]:
         max_tokens = WORKLOADS[args.workload].max_tokens
         (folder / "worker.toml").write_text(
             CONFIG.format(url=simulator_url, max_tokens=max_tokens, **settings)
+            + (f'[executor]\nkind = "ray"\nactors = {args.actors}\n' if args.actors else "")
         )
         command = [sys.executable, "-m", "rollout_worker", "serve"]
         with (folder / "log").open("w") as log, subprocess.Popen(command, cwd=folder, stderr=log) as process:
@@ -93,6 +107,8 @@ def running(args: argparse.Namespace, simulator_url: str) -> Iterator[Service]:
                     if process.poll() is not None:
                         raise RuntimeError((folder / "log").read_text())
                     time.sleep(0.1)
+                while args.actors and _actors_at_work(found[1]) < args.actors:
+                    time.sleep(0.1)
                 yield Service(found[1], psutil.Process(process.pid))
             finally:
-                process.kill()
+                process.terminate() if args.actors else process.kill()

@@ -46,6 +46,7 @@ async def test_after_kill_9_unfinished_groups_run_again_and_finished_ones_are_ke
         assert await worker.metric("rollout_settled_tokens_total", fate="delivered") == 4 * per_group
 
 
+@pytest.mark.local_executor("on Ray it kills an actor: see tests/peers/test_ray.py")
 async def test_a_group_that_kills_the_worker_is_given_up_and_spares_those_beside_it(tmp_path, server):
     code = """
     import os
@@ -190,6 +191,7 @@ def calls_what_the_prompt_names(ask):
     return "hello" if name == "reward" else tool_call(name)
 
 
+@pytest.mark.local_executor("it counts the children of the worker's own process")
 @pytest.mark.parametrize(("ending", "exit_code"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
 async def test_hung_code_does_not_hold_the_worker_and_no_child_outlives_it(
     tmp_path, server, ending, exit_code
@@ -217,6 +219,7 @@ async def test_hung_code_does_not_hold_the_worker_and_no_child_outlives_it(
         await until(lambda: not any(map(is_alive, children)))
 
 
+@pytest.mark.local_executor("on Ray it blocks an actor: see tests/peers/test_ray.py")
 async def test_sigterm_ends_a_worker_whose_loop_is_blocked_and_says_where(tmp_path, server):
     server.script = calls_what_the_prompt_names
     tools = {"blocking": target("blocking")}

@@ -58,4 +58,4 @@ class Child:
 
 
 def _may_hold_key(variable: str) -> bool:
-    return variable.startswith(("ROLLOUT_SERVER", "ROLLOUT_BACKENDS", "ROLLOUT_REWARDS"))
+    return variable.startswith(("ROLLOUT_SERVER", "ROLLOUT_BACKENDS", "ROLLOUT_REWARDS", "ROLLOUT_MCP"))

@@ -99,6 +99,8 @@ def _route_of(scope: Scope) -> str | None:
         case "POST", ["v1", "groups"]:
             flag = parse_qs(scope["query_string"].decode("latin-1")).get("wait", [""])[-1]
             return "wait" if flag.lower() in ("true", "1") else "submit"
+        case "POST", ["run"]:
+            return "wait"
         case "POST", ["v1", "score"]:
             return "score"
         case "POST", ["v1", "leases"]:

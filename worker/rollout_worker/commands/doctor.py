@@ -57,15 +57,20 @@ async def examine(config: Config, reward_runs: int = 3) -> bool:
     if model is None:
         with contextlib.suppress(SetupError):
             model = Model(config, [])  # enough to check the servers with
-    tasks, task_findings = read_first_tasks(config, plugins)
-    for finding in task_findings:
-        report.add(finding)
-    if plugins:
-        with report.failing_as("tools and rewards"):
-            async with plugins.running():
-                names = ", ".join([*plugins.tools, *plugins.environments, *plugins.rewards])
-                report.add(Finding("ok", "tools and rewards", f"loaded {names}"))
-                async for finding in RewardChecks(config, plugins, model, tasks).findings(reward_runs):
+    async with contextlib.AsyncExitStack() as stack:
+        running = None
+        if plugins:
+            with report.failing_as("tools and rewards"):
+                await stack.enter_async_context(plugins.running())
+                running = plugins
+        tasks, task_findings = read_first_tasks(config, running)
+        for finding in task_findings:
+            report.add(finding)
+        if running:
+            names = ", ".join([*running.tools, *running.environments, *running.rewards])
+            report.add(Finding("ok", "tools and rewards", f"loaded {names}"))
+            with report.failing_as("tools and rewards"):
+                async for finding in RewardChecks(config, running, model, tasks).findings(reward_runs):
                     report.add(finding)
     for finding in _machine_findings(config):
         report.add(finding)

@@ -5,9 +5,7 @@ import contextlib
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from rich.console import Console
 from rich.table import Table
@@ -15,8 +13,8 @@ from rich.text import Text
 
 from rollout_schemas import RolloutCompletion, RolloutGroup, to_json
 from rollout_schemas.records import TRUNCATING_STOPS
+from rollout_worker.commands.export_file import replacing, spare_source
 from rollout_worker.config import Config
-from rollout_worker.errors import SetupError
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import Score
 from rollout_worker.plugins.registry import Plugins
@@ -30,11 +28,12 @@ _FLIPS_SHOWN = 20
 
 async def rescore(config: Config, source: Path, out_path: Path | None) -> None:
     """The source is never changed. A normaliser starts afresh, and sees the groups in their stored order."""
-    if out_path and out_path.resolve() in (source.resolve(), *(path.resolve() for path in source.glob("*"))):
-        raise SetupError(f"--out {out_path} would overwrite the source; choose another")
+    if out_path:
+        spare_source(source, out_path)
+    config = config.model_copy(update={"mcp": {}})  # no tool is run
     groups, plugins, scorer, changes = finished_groups(source), Plugins(config), Scorer(config), _Changes()
     async with plugins.running():
-        with _replacing(out_path) as out:
+        with replacing(out_path) if out_path else contextlib.nullcontext() as out:
             while batch := list(itertools.islice(groups, config.scoring.concurrency)):
                 all_scores = await asyncio.gather(*(_raw_scores(group, config, plugins) for group in batch))
                 for group, scores in zip(batch, all_scores, strict=True):
@@ -45,25 +44,6 @@ async def rescore(config: Config, source: Path, out_path: Path | None) -> None:
                     if out:
                         out.write(to_json(group) + b"\n")
     changes.show()
-
-
-@contextlib.contextmanager
-def _replacing(path: Path | None) -> Iterator[BinaryIO | None]:
-    """An earlier file stays as it was, unless the new one is written to its end."""
-    if path is None:
-        yield None
-        return
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    except OSError as error:
-        raise SetupError(f"--out {path} cannot be written: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 async def _raw_scores(group: RolloutGroup, config: Config, plugins: Plugins) -> dict[int, dict[str, Score]]:

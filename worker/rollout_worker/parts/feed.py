@@ -29,7 +29,7 @@ from rollout_worker.service.part import Part
 from rollout_worker.store import feed
 from rollout_worker.store.database import Database, Effect, Transaction
 from rollout_worker.store.feed import Ticket
-from rollout_worker.store.groups import Submission
+from rollout_worker.store.groups import Submission, was_rolled_back
 from rollout_worker.tasks.curriculum import Rating, rating_after
 
 logger = logging.getLogger(__name__)
@@ -188,7 +188,8 @@ class Feed(Part):
         if not is_final:
             return
         due = None
-        if ticket.tries < (_TRIES_IF_KILLED if was_killed else _TRIES_IF_STALE if status == "stale" else 1):
+        most_tries = _TRIES_IF_KILLED if was_killed else _TRIES_IF_STALE if status == "stale" else 1
+        if ticket.tries < most_tries or (status == "stale" and was_rolled_back(txn, row["group_id"])):
             due = ticket._replace(tries=ticket.tries + 1)
             feed.save(txn, due, None)
         else:

@@ -193,6 +193,11 @@ def staleness_reason(txn: Transaction, row: sqlite3.Row, max_staleness: int) -> 
     return f"its oldest token is from version {oldest}, and the policy is at {version}"
 
 
+def was_rolled_back(txn: Transaction, group_id: str) -> bool:
+    row = _require(txn, group_id)
+    return bool(row["status"] == "stale" and row["reason"].endswith("since rolled back"))
+
+
 def set_policy(txn: Transaction, version: int, details: bytes) -> None:
     if version < txn.get("policy_version"):
         for row in with_status(txn, "ready") + with_status(txn, "leased"):

@@ -44,6 +44,8 @@ class RowForms:
             raise ValueError(f"{source}: the prompt is empty")
         if form == NEMO_GYM_COLUMN:
             fields: Row = _read(source, self._nemo_gym_fields, row[source])
+            if row.get("task_id") is not None:  # a resources server may need it
+                fields["data"]["task_id"] = row["task_id"]
         else:
             fields = {"prompt": _read(source, cells.prompt, row[source])}
         for column, value in row.items():
@@ -75,11 +77,7 @@ class RowForms:
 
     @staticmethod
     def _nemo_gym_fields(params: Any) -> Row:
-        fields = nemo_gym.request_fields(cells.structured(params))
-        for name in ("sampling", "tools"):
-            if name in fields:
-                fields[name] = cells.FIELD_READERS[name](fields[name])
-        return fields
+        return nemo_gym.request_fields(cells.structured(params))
 
     def _place(self, fields: Row, column: str, value: Any, row: Row) -> None:
         table, _, key = column.partition(".")

@@ -21,7 +21,7 @@ async def test_another_address_needs_a_key_or_no_auth(start_worker):
         await start_worker(server={"host": "0.0.0.0"})
 
 
-async def test_with_a_key_only_the_three_open_routes_answer_without_it(start_worker):
+async def test_with_a_key_only_three_of_the_apis_routes_answer_without_it(start_worker):
     worker = await start_worker(server={"api_key": KEY})
     document = (await worker.http.get("/openapi.json", headers={"Authorization": f"bearer {KEY}"})).json()
 

@@ -13,6 +13,8 @@ from rollout_worker.viewer.datasets import Dataset
 _PREVIEW_ROWS = 200
 # A dataset that keeps changing is read again only after this many times as long as the last pass took.
 _REST_FACTOR = 4
+# Longer than a page waits before it asks again, so that it sees the end of a pass.
+_LEAST_REST_S = 3
 
 
 class Aggregation:
@@ -46,7 +48,8 @@ class Aggregation:
             self._outcome = self._pass(rows)
         except Exception as error:
             self._outcome = {**self._outcome, "problem": f"the aggregates are not of all rows: {error}"}
-        self._rested_at = time.monotonic() + _REST_FACTOR * (time.monotonic() - started_at)
+        now = time.monotonic()
+        self._rested_at = now + max(_LEAST_REST_S, _REST_FACTOR * (now - started_at))
 
     def _paced(self, rows: Iterable[Row | str]) -> Iterator[Row | str]:
         for row in rows:

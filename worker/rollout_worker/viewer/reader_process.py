@@ -29,6 +29,8 @@ def main() -> None:
             try:
                 is_refusal, body = False, to_json(answers.answer(*msgspec.json.decode(line)))
             except Exception as error:
+                if not isinstance(error, Refusal | SetupError):
+                    answers = Answers(subject)  # what was listed may be incomplete
                 refusal = _as_refusal(error, subject)
                 is_refusal, body = True, to_json([refusal.code, str(refusal), refusal.field])
             replies.write(ANSWER_HEADER.pack(is_refusal, len(body)) + body)

@@ -13,6 +13,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,6 +22,7 @@ import msgspec
 from rollout_schemas import to_json
 from rollout_schemas.codec import parse_untrusted_json
 from rollout_worker.errors import SetupError
+from rollout_worker.tasks.aggregating import typed_cells
 from rollout_worker.tasks.reading import read_rows
 from rollout_worker.tasks.rows import BadRow, Row
 
@@ -106,7 +108,9 @@ class RowFile:
         self._is_copy = False
         if not self._begins_as_jsonl():
             self._is_copy, self._file = True, tempfile.TemporaryFile()  # noqa: SIM115
-            self._uncopied = read_rows(self.path, self._prompt_column, None)
+            self._uncopied = read_rows(
+                self.path, self._prompt_column, None, partial(typed_cells, self._prompt_column)
+            )
 
     def _begins_as_jsonl(self) -> bool:
         start = os.pread(self._file.fileno(), _MARK_EVERY_BYTES, 0).removeprefix(codecs.BOM_UTF8).lstrip()

@@ -3,10 +3,12 @@
 Each read is a short statement of its own, because a long one would keep the worker's log from being reused.
 """
 
+import os
 import sqlite3
 import time
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,20 +43,28 @@ class StoreSource:
         path = folder / FILE_NAME
         if not path.is_file():
             raise SetupError(f"{folder} holds no {FILE_NAME}; name a server.data_dir or a JSONL file")
-        address = f"{path.as_uri()}?mode=ro"
-        self._store = sqlite3.connect(address, isolation_level=None, uri=True)
+        # Even a reader makes SQLite's log files. Where it cannot, and there are none, no worker is running.
+        is_archived = not os.access(folder, os.W_OK) and not path.with_name(f"{FILE_NAME}-wal").exists()
+        self._address = f"{path.as_uri()}?{'immutable=1' if is_archived else 'mode=ro'}"
+        self._store = sqlite3.connect(self._address, isolation_level=None, uri=True)
         readable_version(self._store, path)
-        self.listed = GroupList()
-        self.listed.connection.execute("ATTACH ? AS store", (address,))
         self._seen_version: int | None = None
         self._unlisted: list[int] = []
+
+    @cached_property
+    def listed(self) -> GroupList:
+        listed = GroupList()
+        listed.connection.execute("ATTACH ? AS store", (self._address,))
+        return listed
 
     def catch_up(self, deadline: float) -> dict[str, Any]:
         """List groups until the deadline, the newest first, and say how far that has come."""
         (version,) = self._store.execute("PRAGMA data_version").fetchone()
         if version != self._seen_version:
+            started_at = time.monotonic()
             self._compare()
             self._seen_version = version
+            deadline += time.monotonic() - started_at  # or a large, busy store would leave no time to list
         with self.listed.connection:
             self.listed.connection.execute("BEGIN")
             while self._unlisted:
@@ -112,8 +122,9 @@ class StoreSource:
             " AND (stored.status = listed.status OR listed.status NOT IN ('queued', 'running')))"
         )
         execute(
-            "UPDATE listed SET status = stored.status, reason = stored.reason FROM store.groups AS stored"
-            " WHERE listed.status IN ('ready', 'leased') AND seq = position"
+            "UPDATE listed SET (status, reason) ="
+            " (SELECT status, reason FROM store.groups WHERE seq = position)"
+            " WHERE status IN ('ready', 'leased') AND position IN (SELECT seq FROM store.groups)"
         )
         rows = execute(
             "SELECT seq FROM store.groups WHERE seq NOT IN (SELECT position FROM listed) ORDER BY seq"

@@ -2,10 +2,15 @@
 
 import { columns, histogram } from "./charts.js";
 import { fill, h } from "./dom.js";
-import { count, number, percent, plural } from "./format.js";
+import { compact, count, number, percent, plural } from "./format.js";
 import { badge, card, empty, notice, table, tile } from "./widgets.js";
 
-const REQUEST_FIGURES = { tools: "Tools", turns: "Turns", words: "Words", temperature: "Temperature" };
+const REQUEST_FIGURES = {
+  tools: "Tools offered",
+  turns: "Turns in the prompt",
+  words: "Words in the request",
+  temperature: "Temperature",
+};
 const MAX_SHOWN_KEYS = 300;
 const HEADS = [
   ["Key", "wide"],
@@ -17,16 +22,24 @@ const HEADS = [
 /** `show` can be called again with newer figures, and keeps what has been typed into the filter. */
 export function aggregatesView() {
   const [summary, passes, keys] = [h(".contents"), h(".contents"), h(".keys")];
-  const filter = h("input", { type: "search", placeholder: "Find a key", "aria-label": "Find a key", oninput: drawKeys });
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Find a key",
+    "aria-label": "Find a key",
+    oninput: drawKeys,
+  });
   let [current, drawn] = [{ keys: {} }, ""];
 
   function drawKeys() {
     const wanted = filter.value.trim().toLowerCase();
-    const found = Object.entries(current.keys).filter(([name]) => name.toLowerCase().includes(wanted));
+    const found = Object.entries(current.keys)
+      .filter(([name]) => name.toLowerCase().includes(wanted))
+      .toSorted((a, b) => rank(a) - rank(b));
     fill(
       keys,
       found.length ? table(HEADS, found.slice(0, MAX_SHOWN_KEYS).map(keyRow)) : empty("No key."),
-      found.length > MAX_SHOWN_KEYS && empty(`And ${count(found.length - MAX_SHOWN_KEYS)} more; type to find one.`),
+      found.length > MAX_SHOWN_KEYS &&
+        empty(`And ${count(found.length - MAX_SHOWN_KEYS)} more; type to find one.`),
     );
   }
 
@@ -35,8 +48,13 @@ export function aggregatesView() {
     [current, drawn] = [aggregates, JSON.stringify(aggregates)];
     fill(
       summary,
-      h(".tiles.small", tile("Examples", count(current.examples), plural(Object.keys(current.keys).length, "key")), requestTiles(current.requests)),
-      current.has_pooled_keys && notice("grey", "There are too many keys to list: those that end in * stand for the rest."),
+      h(
+        ".tiles.small",
+        tile("Examples", count(current.examples), plural(Object.keys(current.keys).length, "key")),
+        requestTiles(current.requests),
+      ),
+      current.has_pooled_keys &&
+        notice("grey", "There are too many keys to list: those that end in * stand for the rest."),
     );
     fill(passes, passAtK(current.pass_at_k));
     drawKeys();
@@ -46,12 +64,22 @@ export function aggregatesView() {
   return { element: [summary, h(".aggregates", keyCard, passes)], show };
 }
 
+/** Rewards come first, then the shallowest keys, and last those that never hold a value. */
+function rank([name, { numbers, strings }]) {
+  if (!numbers && !strings) return Number.MAX_SAFE_INTEGER;
+  return numbers && /(^|\.)rewards?($|\.)/.test(name) ? 0 : name.split(".").length;
+}
+
 function requestTiles(requests) {
   return Object.entries(REQUEST_FIGURES).map(([name, label]) => {
     const figures = requests[name];
     if (!figures) return tile(label, number(null), "not in these rows");
-    const range = `${number(figures.min)} to ${number(figures.max)}, std ${number(figures.std)}`;
-    return tile(label, number(figures.mean), figures.min === figures.max ? `in ${plural(figures.count, "row")}` : range);
+    const range = `mean; ${number(figures.min)} to ${number(figures.max)}, std ${number(figures.std)}`;
+    return tile(
+      label,
+      number(figures.mean),
+      figures.min === figures.max ? `the same in ${plural(figures.count, "row")}` : range,
+    );
   });
 }
 
@@ -65,19 +93,32 @@ function passAtK(passes) {
   }));
   const about = passes.is_estimate ? "about " : "";
   const counts = `${about}${plural(passes.tasks, "task")}, ${plural(passes.scored, "scored rollout")}`;
-  return card("pass@k", null, columns(bars, percent), h("p.note", counts, passes.unscored > 0 && `, ${count(passes.unscored)} unscored`));
+  return card(
+    "pass@k",
+    null,
+    columns(bars, percent),
+    h("p.note", counts, passes.unscored > 0 && `, ${count(passes.unscored)} unscored`),
+  );
 }
 
 function keyRow([name, { types, item_types: itemTypes, is_mixed: isMixed, numbers, strings }]) {
-  const named = (counts) => Object.keys(counts).filter((type) => type !== "null").join(", ") || "null";
-  const type = named(types).replace("list", Object.keys(itemTypes).length ? `list of ${named(itemTypes)}` : "list");
-  const counts = Object.entries(types).map(([kind, size]) => `${count(size)} ${kind}`).join(", ");
+  const named = (counts) =>
+    Object.keys(counts)
+      .filter((type) => type !== "null")
+      .join(", ") || "null";
+  const type = named(types).replace(
+    "list",
+    Object.keys(itemTypes).length ? `list of ${named(itemTypes)}` : "list",
+  );
+  const counts = Object.entries(types)
+    .map(([kind, size]) => `${count(size)} ${kind}`)
+    .join(", ");
   return [
     h("span.id", { title: name }, name),
     h("span.note", { title: counts }, isMixed ? badge(`mixed: ${type}`, "amber") : type),
     count((numbers?.count ?? 0) + (strings?.count ?? 0)),
     strings && `${strings.is_estimate ? "≈" : ""}${count(strings.unique)}`,
-    ...["mean", "std", "min", "max"].map((figure) => numbers && number(numbers[figure])),
+    ...["mean", "std", "min", "max"].map((figure) => numbers && compact(numbers[figure])),
     numbers && histogram(numbers.histogram),
   ];
 }

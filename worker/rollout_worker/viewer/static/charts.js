@@ -45,12 +45,13 @@ export function shares(parts, format, whenEmpty) {
   if (!total) return empty(whenEmpty);
   const known = parts.filter((part) => part.value != null);
   const piece = ({ label, value, tone }) =>
-    value > 0 && h(`.${tone}`, { style: { "flex-grow": value / total }, title: `${label}: ${format(value)}` });
+    value > 0 &&
+    h(`.${tone}`, { style: { "flex-grow": value / total }, title: `${label}: ${format(value)}` });
   const line = ({ label, value, tone, note, href }) =>
     h(
       value ? "li" : "li.nothing",
       h(`i.swatch.${tone}`),
-      h("span.name", href && value ? h("a", { href }, label) : label, note && h("span.note", note)),
+      h("span.name", href ? h("a", { href }, label) : label, note && h("span.note", note)),
       h("span", format(value)),
       h("b", percent(value / total)),
     );
@@ -64,7 +65,11 @@ export function columns(bars, format = count) {
     h(
       ".column",
       { title: hint },
-      h(".room", h("b", format(value)), h(`.bar.${tone}`, { style: { height: `${(78 * value) / tallest}%` } })),
+      h(
+        ".room",
+        h("b", format(value)),
+        h(`.bar.${tone}`, { style: { height: `${(78 * value) / tallest}%` } }),
+      ),
       h("span", label),
     );
   return h(".columns", bars.map(column));

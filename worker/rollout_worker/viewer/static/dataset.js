@@ -28,7 +28,9 @@ export async function showDataset({ main, about, parameters, signal, fail }) {
         rows,
         h("header", h("h2", "Rows")),
         progressNotices(page.progress, "Counting the rows"),
-        page.rows.length ? rowTable(dataset, offset, page.rows) : page.progress.is_done && empty("There is no row here."),
+        page.rows.length
+          ? rowTable(dataset, offset, page.rows)
+          : page.progress.is_done && empty("There is no row here."),
         pager(offset, page.page_rows, page.progress.read, loadRows),
       );
     askUntil("rows", { dataset, offset }, current, (page) => page.progress.is_done, show).catch(
@@ -36,7 +38,8 @@ export async function showDataset({ main, about, parameters, signal, fail }) {
     );
   }
 
-  const link = (name) => h("a", { href: href("dataset", { dataset: name }), "aria-current": name === dataset && "page" }, name);
+  const link = (name) =>
+    h("a", { href: href("dataset", { dataset: name }), "aria-current": name === dataset && "page" }, name);
   const choices = about.datasets.length > 1 && h(".switcher", about.datasets.map(link));
   fill(main, h("header.heading", h("h1", dataset), choices), working, aggregates.element, rows);
   loadRows(Number(parameters.offset) || 0);
@@ -49,7 +52,10 @@ export async function showDataset({ main, about, parameters, signal, fail }) {
 }
 
 function rowTable(dataset, offset, rows) {
-  const names = [...new Set(rows.flatMap((row) => row.cells ?? []).map(([name]) => name))].slice(0, MAX_COLUMNS);
+  const names = [...new Set(rows.flatMap((row) => row.cells ?? []).map(([name]) => name))].slice(
+    0,
+    MAX_COLUMNS,
+  );
   const hasPrompts = rows.some((row) => row.prompt || row.problem);
   const isFigure = (name) => rows.every((row) => typeof new Map(row.cells).get(name) !== "string");
   const heads = names.map((name) => [name, isFigure(name) ? "figure" : "clipped"]);
@@ -69,7 +75,12 @@ function cellText(value) {
 
 export async function showRow({ main, about, parameters, signal }) {
   const [dataset, offset] = [parameters.dataset ?? about.datasets[0], Number(parameters.offset) || 0];
-  const { row, conversation, is_last: isLast, page_offset: pageOffset } = await ask("row", { dataset, offset }, signal);
+  const {
+    row,
+    conversation,
+    is_last: isLast,
+    page_offset: pageOffset,
+  } = await ask("row", { dataset, offset }, signal);
   const step = (label, to) => h("a.button", { href: href("row", { dataset, offset: to }) }, label);
   const isGroup = about.has_groups && dataset === about.datasets[0] && Array.isArray(row.completions);
   const key = about.groups_are_keyed_by === "position" ? offset + 1 : row.group_id;
@@ -96,8 +107,14 @@ export async function showRow({ main, about, parameters, signal }) {
 
 function field([name, value]) {
   const text = JSON.stringify(value);
-  const size = () => (Array.isArray(value) ? `a list of ${count(value.length)}` : `${count(Object.keys(value).length)} keys`);
+  const size = () =>
+    Array.isArray(value) ? `a list of ${count(value.length)}` : `${count(Object.keys(value).length)} keys`;
   const isShort = text.length <= OPEN_FIELD_CHARS;
-  const shown = typeof value === "string" ? longText(value) : isShort ? longText(text, "code") : folded(size(), () => json(value));
+  const shown =
+    typeof value === "string"
+      ? longText(value)
+      : isShort
+        ? longText(text, "code")
+        : folded(size(), () => json(value));
   return [h("dt", name), h("dd", shown)];
 }

@@ -4,10 +4,29 @@ import { href, noteInAddress } from "./address.js";
 import { askUntil } from "./api.js";
 import { fill, h } from "./dom.js";
 import { NONE, count, score, versions } from "./format.js";
-import { STATUSES, STOP_REASONS, badge, empty, linkedRow, pager, progressNotices, table, toneOf } from "./widgets.js";
+import {
+  STATUSES,
+  STOP_REASONS,
+  badge,
+  empty,
+  linkedRow,
+  pager,
+  progressNotices,
+  table,
+  toneOf,
+} from "./widgets.js";
 
 const TYPING_MS = 250;
-const FILTERS = ["search", "task", "status", "stop", "min_reward", "max_reward", "version", "min_disagreement"];
+const FILTERS = [
+  "search",
+  "task",
+  "status",
+  "stop",
+  "min_reward",
+  "max_reward",
+  "version",
+  "min_disagreement",
+];
 // Each column's heading, what it sorts by, and its class.
 const COLUMNS = [
   ["Group", "order", "clipped"],
@@ -47,7 +66,10 @@ export function showGroups({ main, about, parameters, signal, fail }) {
     const heads = COLUMNS.map(([heading, sort, kind]) => [sort ? sorter(heading, sort) : heading, kind]);
     fill(
       results,
-      table(heads, groups.map((group) => rowOf(group, group[about.groups_are_keyed_by], range))),
+      table(
+        heads,
+        groups.map((group) => rowOf(group, group[about.groups_are_keyed_by], range)),
+      ),
       !groups.length && empty(progress.read ? "No group matches." : "There is no group yet."),
       pager(Number(selection.offset ?? 0), pageRows, matches, (offset) => load({ offset: offset || null })),
     );
@@ -97,7 +119,10 @@ function filters(selection, load) {
   const form = h(
     "form.filters",
     { oninput, onsubmit },
-    field("Search", input("search", { type: "search", placeholder: "Prompts, completions, tool results, ids" })),
+    field(
+      "Search",
+      input("search", { type: "search", placeholder: "Prompts, completions, tool results, ids" }),
+    ),
     field("Task", input("task", { placeholder: "id, or start*" })),
     field("Status", choice("status", STATUSES)),
     field("Stop reason", choice("stop", STOP_REASONS)),
@@ -116,12 +141,16 @@ function rowOf(group, key, range) {
   const stops = unusual.map(([stop, size]) => badge(`${size} ${stop}`, toneOf(stop)));
   return linkedRow(target, [
     h("a.id", { href: target, title: group.group_id }, group.group_id),
-    task == null ? NONE : h("a.plain", { href: href("groups", { task }), title: `All groups of ${task}` }, task),
+    task == null
+      ? NONE
+      : h("a.plain", { href: href("groups", { task }), title: `All groups of ${task}` }, task),
     h("span", { title: group.prompt }, group.prompt),
     h("span", { title: group.reason }, badge(group.status)),
     score(group.reward),
     dots(group.rewards, range),
-    stops.length ? h(".row", stops) : h("span.note", group.completions ? `${group.completions} completed` : NONE),
+    stops.length
+      ? h(".row", stops)
+      : h("span.note", group.completions ? `${group.completions} completed` : NONE),
     versions(group.oldest_version, group.newest_version),
     score(group.disagreement),
     count(group.tokens),

@@ -27,7 +27,8 @@ async function load() {
   visit.abort();
   visit = new AbortController();
   const { signal } = visit;
-  const fail = (error) => signal.aborted || fill(main, error instanceof KeyNeeded ? keyForm(error) : failure(error));
+  const fail = (error) =>
+    signal.aborted || fill(main, error instanceof KeyNeeded ? keyForm(error) : failure(error));
   fill(main, empty("Loading…"));
   try {
     const about = await ask("about", {}, signal);
@@ -56,7 +57,12 @@ function failure(error) {
 }
 
 function keyForm({ wasWrong }) {
-  const input = h("input", { type: "password", required: true, autocomplete: "off", "aria-label": "API key" });
+  const input = h("input", {
+    type: "password",
+    required: true,
+    autocomplete: "off",
+    "aria-label": "API key",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     rememberKey(input.value.trim());

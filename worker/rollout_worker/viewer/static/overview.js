@@ -41,7 +41,11 @@ function live(stats, recent, about) {
       ".tiles",
       tile("Tokens a second", number(stats.generation_tok_per_s), `${compact(generated)} since the start`),
       tile("Recent reward", score(reward), flat == null ? "nothing scored yet" : flatGroups(flat)),
-      tile("Rollouts in flight", count(stats.inflight), `${plural(running, "group")} running, ${count(queued)} queued`),
+      tile(
+        "Rollouts in flight",
+        count(stats.inflight),
+        `${plural(running, "group")} running, ${count(queued)} queued`,
+      ),
       tile("Groups buffered", count(ready), `and ${count(leased)} with the trainer`),
       tile(
         "Staleness",
@@ -52,7 +56,7 @@ function live(stats, recent, about) {
     h(
       ".grid",
       panels.timeUse(stats.time_use),
-      panels.fates(stats.settled_tokens, "settled since the start"),
+      panels.fates(stats.settled_tokens, stats.settled_groups, "settled since the start"),
       panels.rewards(recent.rewards, "the latest groups"),
       panels.tokenRates(recent.token_rates),
     ),
@@ -62,7 +66,12 @@ function live(stats, recent, about) {
       panels.stops(stats.completions),
       panels.servers(stats.backends),
     ),
-    h(".grid", panels.curriculum(stats.curriculum), panels.health(stats.health), panels.ensembles(stats.ensembles)),
+    h(
+      ".grid",
+      panels.curriculum(stats.curriculum),
+      panels.health(stats.health),
+      panels.ensembles(stats.ensembles),
+    ),
   ];
 }
 
@@ -74,15 +83,23 @@ function sumUpStored({ main, signal }) {
       panels.verdict(totals.time_use?.bottleneck),
       h(
         ".tiles",
-        tile("Groups", count(totals.progress.read), plural(sum(Object.values(totals.completions)), "rollout")),
-        tile("Mean reward", score(totals.reward), totals.zero_variance != null && flatGroups(totals.zero_variance)),
+        tile(
+          "Groups",
+          count(totals.progress.read),
+          plural(sum(Object.values(totals.completions)), "rollout"),
+        ),
+        tile(
+          "Mean reward",
+          score(totals.reward),
+          totals.zero_variance != null && flatGroups(totals.zero_variance),
+        ),
         tile("Tokens", compact(sum(Object.values(totals.tokens))), "generated"),
         tile("Policy versions", versions(...totals.versions), "of the sampled tokens"),
       ),
       h(
         ".grid",
         panels.timeUse(totals.time_use),
-        panels.fates(totals.tokens, "all groups"),
+        panels.fates(totals.tokens, totals.groups, "all groups"),
         panels.rewards(totals.rewards, "all groups, in order"),
         panels.stops(totals.completions),
       ),

@@ -10,7 +10,7 @@ const STAGES = [
   ["queue", "Queue", "grey"],
   ["generation", "Generation", "blue"],
   ["tools", "Tools", "amber"],
-  ["other", "Other: retries, pauses, set-up", "pink"],
+  ["other", "Other: environments, retries, pauses", "pink"],
   ["scoring_wait", "Waiting for scoring", "violet"],
   ["scoring", "Scoring", "teal"],
   ["trainer_wait", "Waiting for the trainer", "green"],
@@ -23,14 +23,18 @@ const SHOWN_SUSPECTS = 5;
 
 export function verdict(bottleneck) {
   if (!bottleneck) return null;
-  const { kind, sentence, setting } = bottleneck;
+  const { kind, sentence } = bottleneck;
   const isVerdict = !NO_VERDICTS.includes(kind);
   const tone = ALARMS.includes(kind) ? "red" : isVerdict ? "blue" : "grey";
-  const pieces = setting ? sentence.split(setting) : [sentence];
+  // Each second piece is a config key.
+  const pieces = sentence.split(/\b([a-z_]+(?:\.[a-z_][\w-]*)+|backends)\b/);
   return h(
     `section.verdict.${tone}`,
     h("span.label", isVerdict ? `Bottleneck: ${kind.replace("_", " ")}` : "Status"),
-    h("p", pieces.map((piece, index) => [index > 0 && h("code", setting), piece])),
+    h(
+      "p",
+      pieces.map((piece, index) => (index % 2 ? h("code", piece) : piece)),
+    ),
   );
 }
 
@@ -51,17 +55,20 @@ export function timeUse(use) {
     const [name] = Object.entries(slowest[stage] ?? {}).toSorted((a, b) => b[1] - a[1])[0] ?? [];
     return { label, tone, value: use?.seconds[stage], note: name && `slowest: ${name}` };
   });
-  const over = use?.window_s ? `the last ${duration(use.window_s)}` : `the last ${plural(use?.groups, "group")}`;
+  const over = use?.window_s
+    ? `the last ${duration(use.window_s)}`
+    : `the last ${plural(use?.groups, "group")}`;
   const note = use && `a rollout's mean, over ${over}`;
   return card("Where the time goes", note, shares(parts, duration, "No group has finished lately."));
 }
 
-export function fates(tokens, note) {
+export function fates(tokens, groups, note) {
   const parts = STATUSES.filter((status) => FATES.includes(status) || tokens[status]).map((status) => ({
     label: title(status),
     value: tokens[status] ?? 0,
     tone: toneOf(status),
-    href: href("groups", { status }),
+    note: groups[status] > 0 && plural(groups[status], "group"),
+    href: groups[status] > 0 && href("groups", { status }),
   }));
   return card("Where the tokens go", note, shares(parts, compact, "No group has settled yet."));
 }
@@ -100,7 +107,11 @@ export function staleness(versionsBehind, limit) {
 }
 
 export function servers(backends) {
-  const rows = Object.entries(backends).map(([name, { state, rollouts }]) => [name, badge(state), count(rollouts)]);
+  const rows = Object.entries(backends).map(([name, { state, rollouts }]) => [
+    name,
+    badge(state),
+    count(rollouts),
+  ]);
   return card("Model servers", null, table([["Server", "wide"], "State", ["Rollouts", "figure"]], rows));
 }
 
@@ -111,7 +122,11 @@ export function health(report) {
     check.is_healthy ? badge("ok", "green") : badge("warning", "amber"),
     check.summary,
   ]);
-  return card("Health", `over ${plural(report.groups, "group")}`, table(["Check", "State", ["Finding", "wraps"]], rows));
+  return card(
+    "Health",
+    `over ${plural(report.groups, "group")}`,
+    table(["Check", "State", ["Finding", "wraps"]], rows),
+  );
 }
 
 export function curriculum(state) {
@@ -123,7 +138,11 @@ export function curriculum(state) {
     }));
     const competence = state.competence == null ? "" : `, competence ${percent(state.competence)}`;
     const note = `${state.strategy}${competence}; tasks by mean reward, easiest first`;
-    return card(`Curriculum: ${name}`, note, file.rated_tasks ? columns(bars) : empty("No task is rated yet."));
+    return card(
+      `Curriculum: ${name}`,
+      note,
+      file.rated_tasks ? columns(bars) : empty("No task is rated yet."),
+    );
   });
 }
 
@@ -132,10 +151,18 @@ export function ensembles(summaries) {
     const rows = suspects.slice(0, SHOWN_SUSPECTS).map((suspect) => {
       const target = href("group", { key: suspect.group_id, show: suspect.completion_index });
       const members = Object.entries(suspect.members).map(([member, value]) => `${member} ${number(value)}`);
-      const link = h("a", { href: target }, `${suspect.task_id ?? suspect.group_id} #${suspect.completion_index}`);
+      const link = h(
+        "a",
+        { href: target },
+        `${suspect.task_id ?? suspect.group_id} #${suspect.completion_index}`,
+      );
       return linkedRow(target, [link, members.join(", "), score(suspect.disagreement)]);
     });
-    const heads = [["Most disputed", "clipped"], ["Members", "wide"], ["Gap", "figure"]];
+    const heads = [
+      ["Most disputed", "clipped"],
+      ["Members", "wide"],
+      ["Gap", "figure"],
+    ];
     const body = rows.length ? table(heads, rows) : empty("Its members agree on each completion.");
     return card(`Ensemble: ${name}`, `Krippendorff's alpha ${number(alpha)}`, body);
   });

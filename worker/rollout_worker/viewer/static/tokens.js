@@ -26,8 +26,12 @@ export function tokenView(key, completion, signal) {
   let [offset, version] = [0, null];
 
   function span(token) {
-    const element = h(`span.token.${token.logprob == null ? "" : "sampled"}.${token.mask ? "trained" : ""}`, shown(token));
-    if (token.logprob != null) element.style.setProperty("--surprise", Math.min(1, token.logprob / LOWEST_LOGPROB));
+    const element = h(
+      `span.token.${token.logprob == null ? "" : "sampled"}.${token.mask ? "trained" : ""}`,
+      shown(token),
+    );
+    if (token.logprob != null)
+      element.style.setProperty("--surprise", Math.min(1, token.logprob / LOWEST_LOGPROB));
     described.set(element, token);
     return element;
   }
@@ -60,11 +64,15 @@ export function tokenView(key, completion, signal) {
       text.append(h("span", drawn));
       fill(more, page.has_more && h("button", { onclick: load }, `Go on after ${count(offset)} tokens`));
     } catch (error) {
-      if (!signal.aborted) fill(notices, notice("red", h("span", error.message), h("button", { onclick: load }, "Try again")));
+      if (!signal.aborted)
+        fill(notices, notice("red", h("span", error.message), h("button", { onclick: load }, "Try again")));
     }
   }
 
-  text.addEventListener("pointerover", ({ target }) => described.has(target) && fill(readout, describe(described.get(target))));
+  text.addEventListener(
+    "pointerover",
+    ({ target }) => described.has(target) && fill(readout, describe(described.get(target))),
+  );
   load();
   return [notices, text, more, readout];
 }
@@ -81,7 +89,8 @@ function runsOf(tokens) {
   const runs = [];
   for (const token of tokens) {
     const last = runs.at(-1);
-    if (last && !token.starts_sample && (last[0].logprob == null) === (token.logprob == null)) last.push(token);
+    if (last && !token.starts_sample && (last[0].logprob == null) === (token.logprob == null))
+      last.push(token);
     else runs.push([token]);
   }
   return runs;
@@ -93,6 +102,7 @@ function shown({ id, text }) {
 }
 
 function describe({ id, turn, logprob, version, mask }) {
-  const figures = logprob == null ? [] : [`logprob ${number(logprob)} (${percent(Math.exp(logprob))})`, `v${version}`];
+  const figures =
+    logprob == null ? [] : [`logprob ${number(logprob)} (${percent(Math.exp(logprob))})`, `v${version}`];
   return [`id ${id}`, `turn ${turn + 1}`, ...figures, `mask ${mask}`].join(" · ");
 }

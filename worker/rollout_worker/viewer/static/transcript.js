@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { duration, plural } from "./format.js";
-import { badge, empty, folded, json, longText } from "./widgets.js";
+import { badge, empty, folded, longText } from "./widgets.js";
 
 const ROLES = ["system", "user", "assistant", "tool"];
 
@@ -10,7 +10,10 @@ const ROLES = ["system", "user", "assistant", "tool"];
 export function transcript(messages) {
   const calls = messages.flatMap((item) => (Array.isArray(item.tool_calls) ? item.tool_calls : []));
   const names = new Map(calls.map((call) => [call?.id, call?.function?.name]));
-  return h(".transcript", messages.map((item) => message(item, item.role === "tool" && names.get(item.tool_call_id))));
+  return h(
+    ".transcript",
+    messages.map((item) => message(item, item.role === "tool" && names.get(item.tool_call_id))),
+  );
 }
 
 export function completionTranscript({ prompt, turns }) {
@@ -50,7 +53,18 @@ function message({ role, content, reasoning_content: reasoning, tool_calls: call
 
 function toolCall(call) {
   const { name, arguments: given = {} } = call?.function ?? call ?? {};
-  return h(".call", h("b", textOf(name)), typeof given === "string" ? longText(given, "code") : json(given));
+  const isTable = given?.constructor === Object;
+  return h(
+    ".call",
+    h("b", textOf(name)),
+    isTable ? Object.entries(given).map(argument) : longText(textOf(given), "code"),
+  );
+}
+
+/** Text of several lines, such as a program, is easier to read without JSON's escapes. */
+function argument([name, value]) {
+  const isBlock = typeof value === "string" && value.includes("\n");
+  return h(".argument", h("span", name), longText(isBlock ? value : JSON.stringify(value), "code"));
 }
 
 function result(call) {

@@ -17,10 +17,24 @@ const TONES = new Map(
 );
 
 export const STATUSES = [
-  "queued", "running", "ready", "leased", "delivered", "stale", "filtered", "failed", "cancelled",
+  "queued",
+  "running",
+  "ready",
+  "leased",
+  "delivered",
+  "stale",
+  "filtered",
+  "failed",
+  "cancelled",
 ];
 export const STOP_REASONS = [
-  "completed", "max_tokens", "max_turns", "context_limit", "timeout", "error", "cancelled",
+  "completed",
+  "max_tokens",
+  "max_turns",
+  "context_limit",
+  "timeout",
+  "error",
+  "cancelled",
 ];
 
 /** The colour class of a status, a stop reason or a server's state. */
@@ -56,8 +70,17 @@ export function table(columns, rows) {
     ".scrolls",
     h(
       "table",
-      h("thead", h("tr", heads.map(([heading, kind]) => h(`th.${kind ?? ""}`, heading)))),
-      h("tbody", rows.map((row) => h("tr", row.attributes ?? {}, cells(row.cells ?? row)))),
+      h(
+        "thead",
+        h(
+          "tr",
+          heads.map(([heading, kind]) => h(`th.${kind ?? ""}`, heading)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", row.attributes ?? {}, cells(row.cells ?? row))),
+      ),
     ),
   );
 }
@@ -73,11 +96,15 @@ export function linkedRow(target, cells) {
 export function pager(offset, pageRows, total, go) {
   const pages = Math.max(1, Math.ceil(total / pageRows));
   const page = Math.floor(offset / pageRows) + 1;
-  const goTo = (number) => go((Math.min(Math.max(1, Math.round(number) || 1), pages) - 1) * pageRows);
+  const goTo = (number) => {
+    const card = footer.parentElement;
+    if (card.getBoundingClientRect().top < 0) card.scrollIntoView();
+    go((Math.min(Math.max(1, Math.round(number) || 1), pages) - 1) * pageRows);
+  };
   const step = (label, number, disabled) => h("button", { disabled, onclick: () => goTo(number) }, label);
   const onchange = (event) => goTo(event.target.valueAsNumber);
   const shown = `${count(offset + 1)}–${count(Math.min(total, offset + pageRows))} of ${count(total)}`;
-  return h(
+  const footer = h(
     "footer.pager",
     h("span.note", offset < total && shown),
     step("Previous", page - 1, page <= 1),
@@ -85,6 +112,7 @@ export function pager(offset, pageRows, total, go) {
     h("span.note", `of ${count(pages)}`),
     step("Next", page + 1, page >= pages),
   );
+  return footer;
 }
 
 /** What to say while a source is still being read, and of rows that could not be. */
@@ -100,7 +128,11 @@ export function progressNotices({ read, total, is_done, problem }, what) {
 export function longText(text, kind = "prose") {
   const block = h(`.text.${kind}`, text);
   if (text.length > 1.2 * FIRST_CHARS) {
-    const more = h("button.quiet", { onclick: () => fill(block, text) }, `Show all ${count(text.length)} characters`);
+    const more = h(
+      "button.quiet",
+      { onclick: () => fill(block, text) },
+      `Show all ${count(text.length)} characters`,
+    );
     fill(block, text.slice(0, FIRST_CHARS), "… ", more);
   }
   return block;

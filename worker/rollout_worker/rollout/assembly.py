@@ -1,10 +1,12 @@
 """Puts a group's rollouts together from the model and the users' code."""
 
 import itertools
+from collections.abc import Sequence
 
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.pool import Route
 from rollout_worker.chat.bridge import ReplyRole
+from rollout_worker.plugins.environments import Episode
 from rollout_worker.plugins.nemo_gym import ResourcesServer
 from rollout_worker.plugins.nemo_gym_tools import tool_schemas
 from rollout_worker.plugins.registry import Plugins
@@ -39,7 +41,7 @@ def rollouts_of(
     spec: GroupSpec, route: Route, model: Model, plugins: Plugins, services: RolloutServices
 ) -> list[Rollout]:
     kind = plugins.environments.get(spec.environment or "")
-    episodes = kind.instances(spec.data, spec.n) if kind else []
+    episodes: Sequence[Episode] = kind.instances(spec.data, spec.n) if kind else []
     own = episodes[0].tools if episodes else {}
     tools = {name: plugins.tools[name] for name in spec.tools if name in plugins.tools and name not in own}
     dialogues = model.dialogues(spec, route, [tool.schema for tool in (tools | own).values()])

@@ -18,6 +18,9 @@ _LEAST_S = 3
 _LEAST_SETTLED_GROUPS = 8
 # A server that gives each call this much is taken to have room for more calls.
 _BRISK_TOKENS_PER_S = 20
+# The loop's delays are those of a sleep of this length. They matter if they could explain a rollout's time.
+_LAG_PROBE_S = 0.1
+_WAKES_A_ROLLOUT = 20
 _WASTE = {
     "failed": (None, "failed; each one's reason is in its record and in the log"),
     "filtered": (
@@ -48,7 +51,7 @@ def judge(usage: Usage, watch: Watch, setup: Setup) -> Bottleneck:
         _standstill(watch, setup, work_s)
         or _trainer(usage, watch, setup, work_s)
         or _servers(watch)
-        or _event_loop(watch)
+        or _event_loop(watch, work_s)
         or _waste(usage)
         or _requests(watch)
         or _slowest_stage(usage, watch, setup, stages)
@@ -126,14 +129,16 @@ def _servers(watch: Watch) -> Bottleneck | None:
     return None
 
 
-def _event_loop(watch: Watch) -> Bottleneck | None:
+def _event_loop(watch: Watch, work_s: float) -> Bottleneck | None:
     if (busy := watch.share(watch.loop_cpu_s)) >= _SATURATED and watch.loop_cpu_s >= _LEAST_S:
         sentence = (
             f"The worker's event loop uses {busy:.0%} of a core, which delays every stage; spread the "
             'rollouts over more cores with executor.kind = "ray".'
         )
         return Bottleneck("event_loop", None, "executor.kind", sentence)
-    if (late := watch.share(watch.loop_late_s)) >= _MOSTLY and watch.loop_late_s >= _LEAST_S:
+    late = watch.share(watch.loop_late_s)
+    delay_s = _LAG_PROBE_S * late / (1 - late) if late < 1 else math.inf
+    if late >= _MOSTLY and watch.loop_late_s >= _LEAST_S and _WAKES_A_ROLLOUT * delay_s >= work_s:
         sentence = (
             f"The worker's event loop was held up {late:.0%} of the time, which delays every stage; set "
             "tools.NAME.processes for a tool that blocks or computes, or give the worker a core of its own."

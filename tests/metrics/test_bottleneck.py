@@ -51,6 +51,11 @@ def test_one_hiccup_is_not_a_lagging_event_loop():
     assert judge(GENERATING, Watch(span_s=2, loop_late_s=1.9), Setup()).kind == "generation"
 
 
+def test_a_late_loop_is_named_only_if_its_delays_could_explain_the_rollouts_time():
+    kinds = [judge(GENERATING, Watch(span_s=60, loop_late_s=late_s), Setup()).kind for late_s in (35, 55)]
+    assert kinds == ["generation", "event_loop"]
+
+
 def test_a_judges_own_limit_is_named():
     usage = Usage(rollouts=1, groups=1, scoring_s=5, reward_s={"format": 0.1, "judge": 5})
     assert judge(usage, Watch(), Setup(remote_rewards=["judge"])).setting == (

@@ -1,8 +1,9 @@
-"""A real worker with one slow stage. Each test keeps up its load until the verdict has settled, so that a
-busy machine only makes it take longer."""
+"""A real worker with one slow stage. Each test keeps up its load until the verdict has settled, and the
+stage grows slower meanwhile, so that it comes to outweigh whatever a busy machine adds to the others."""
 
 import asyncio
 import contextlib
+import inspect
 import time
 
 import pytest
@@ -12,31 +13,42 @@ from tests.support.fake_server import tool_call
 from tests.support.harness import target, until
 
 SLOW_S = 0.4
+
+
+def growing_delays(first_s):
+    started_at = time.monotonic()
+    while True:
+        yield first_s + (time.monotonic() - started_at) / 10
+
+
 CODE = f'''
 import asyncio
 import time
 
+{inspect.getsource(growing_delays)}
+DELAYS_S = growing_delays({SLOW_S})
+
 
 async def slow_tool() -> str:
     """Wait."""
-    await asyncio.sleep({SLOW_S})
+    await asyncio.sleep(next(DELAYS_S))
     return "done"
 
 
 async def blocking_tool() -> str:
     """Hold the event loop."""
-    time.sleep(1)
+    time.sleep(0.5)
     return "done"
 
 
 async def slow_reward(completions, **_):
-    await asyncio.sleep({SLOW_S})
+    await asyncio.sleep(next(DELAYS_S))
     return [1.0] * len(completions)
 
 
 class SlowStart:
     async def reset(self, **_):
-        await asyncio.sleep({SLOW_S})
+        await asyncio.sleep(next(DELAYS_S))
 '''
 
 
@@ -45,7 +57,8 @@ def calling(name):
 
 
 def after(delay_s, text="hello"):
-    return lambda _: asyncio.sleep(delay_s, text)
+    delays_s = growing_delays(delay_s)
+    return lambda _: asyncio.sleep(next(delays_s), text)
 
 
 async def time_use(worker):
@@ -54,11 +67,11 @@ async def time_use(worker):
 
 async def settles_on(worker, kind, least_groups=8, **more):
     """The figures, once three readings in a row give this verdict."""
-    deadline, in_a_row = time.monotonic() + 90, 0
+    deadline, in_a_row = time.monotonic() + 120, 0
     while in_a_row < 3:
         await asyncio.sleep(0.1)
         use = await time_use(worker)
-        assert time.monotonic() < deadline, use
+        assert time.monotonic() < deadline, use["bottleneck"]
         verdict = use["bottleneck"]
         is_right = {"kind": kind, **more}.items() <= verdict.items()
         in_a_row = in_a_row + 1 if is_right and use["groups"] >= least_groups else 0
@@ -68,14 +81,15 @@ async def settles_on(worker, kind, least_groups=8, **more):
 
 @contextlib.asynccontextmanager
 async def training(worker, batch=4, ahead=2, step_s=0.0, **request):
-    """A trainer that keeps `ahead` batches requested, and takes `step_s` over each."""
+    """A trainer that keeps `ahead` batches requested, and takes `step_s` or more over each."""
+    steps_s = growing_delays(step_s)
 
     async def train():
         requests = [{"prompt": "hi", "n": 2, **request}] * batch
         await worker.client.submit_many(requests * ahead)
         while True:
             lease = await worker.client.lease(max_groups=batch, min_groups=batch, wait_s=60)
-            await asyncio.sleep(step_s)
+            await asyncio.sleep(step_s and next(steps_s))
             await worker.client.ack(lease)
             await worker.client.submit_many(requests)
 
@@ -150,7 +164,7 @@ async def test_a_trainer_that_never_comes_is_named_and_stale_tokens_are_shown(wo
 
 
 async def test_a_brisk_server_with_full_slots_asks_for_more_slots(start_worker, server):
-    server.script = after(0.1, [5] * 200)
+    server.script = after(0.1, [5] * 600)
     worker = await start_worker(server={"max_inflight": 2})
     async with training(worker):
         assert (await settles_on(worker, "slots"))["seconds"]["queue"] > 0
@@ -165,8 +179,9 @@ async def test_a_slow_environment_is_not_blamed_on_the_server(start_worker):
 async def test_a_tool_that_blocks_the_event_loop_is_told_from_a_slow_one(start_worker, server):
     server.script = calling("blocking_tool")
     worker = await start_worker(code=CODE, tools={"blocking_tool": target("blocking_tool")})
-    await worker.roll_out(n=4)
-    await settles_on(worker, "event_loop", least_groups=1)
+    async with training(worker, batch=1, ahead=1):
+        use = await settles_on(worker, "event_loop", least_groups=1)
+    assert "held up" in use["bottleneck"]["sentence"]
 
 
 async def test_idle_paused_and_a_server_down(worker, server):

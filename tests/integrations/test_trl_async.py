@@ -89,6 +89,8 @@ async def test_crashes_skip_no_row_and_lost_weights_are_never_trained_on(worker,
     assert {number for number, count in counts.items() if count >= 2} >= settled
     assert len(settled) == state["trained_groups"] >= 30
     assert (await worker.client.policy()).version == trainer.model_version == 24 // sync_steps + 1
+    resumed = await StandIn(worker, dataset, trainer.checkpoint).train(0)
+    assert resumed._groups_before_resume == len(settled)  # TRL counts epochs from this
 
 
 @pytest.mark.parametrize("seed", [1, 2])

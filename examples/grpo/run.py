@@ -81,8 +81,9 @@ def main() -> None:
         worker_url, server_url = stack.enter_context(running_worker(folder, options.vllm))
         worker = stack.enter_context(Client(worker_url))
         server = stack.enter_context(httpx.Client(base_url=server_url, timeout=120, trust_env=False))
+        requests = list(batches(options.steps, options.seed))
         print("step  reward  |ratio - 1|")
-        for row in train(model, worker, server, batches(options.steps, options.seed), folder / "weights"):
+        for row in train(model, worker, server, requests, folder / "weights"):
             bar = "#" * round(40 * row["reward"])
             print(f"{row['step']:4}  {row['reward']:6.2f}  {row['ratio_error']:11.0e}  {bar}", flush=True)
             curve.append(row)

@@ -1,20 +1,20 @@
 """GRPO in plain PyTorch. The worker samples, scores and gives advantages; this takes the gradient steps."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim.lr_scheduler import LambdaLR
 
 from rollout_worker.client import Client
 
 
-def train(
-    model, worker: Client, server: httpx.Client, batches: Iterable[list[dict]], folder: Path
-) -> Iterator[dict]:
+def train(model, worker: Client, server: httpx.Client, batches: list, folder: Path) -> Iterator[dict]:
     """Takes one step for each batch of requests, and yields its figures."""
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+    schedule = LambdaLR(optimizer, lambda step: min(1, 2 * (1 - step / len(batches))))
     for step, requests in enumerate(batches):
         publish(model, step, worker, server, folder)
         worker.submit_many(requests)
@@ -35,6 +35,7 @@ def train(
         (-gain[is_sampled].mean()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
         worker.ack(lease, step=step)
 
         reward = sum(sample.metrics["reward"] for sample in samples) / len(samples)

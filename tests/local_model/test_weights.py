@@ -156,6 +156,13 @@ def test_a_spoiled_checkpoint_is_refused_whole(model, folders, tmp_path, words):
     assert_holds(model.network, folders["0"])
 
 
+def test_writing_over_the_first_weights_does_not_change_the_model(folders, tmp_path):
+    folder = shutil.copytree(folders["0"], tmp_path / "model")
+    network = load_model(str(folder), None, None).network
+    shutil.copyfile(folders["1"] / "model.safetensors", folder / "model.safetensors")
+    assert_holds(network, folders["0"])
+
+
 def test_tied_half_precision_shards_load_and_may_then_be_overwritten(tmp_path):
     first, second = (make_tiny_model(tmp_path / str(seed), seed, tie_word_embeddings=True) for seed in (0, 1))
     served, trained = (load_model(str(folder), None, None).network for folder in (first, second))

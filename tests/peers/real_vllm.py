@@ -13,7 +13,7 @@ import httpx
 
 SERVE = Path(__file__).resolve().parent / "vllm" / "serve.sh"
 VENV = Path(__file__).resolve().parents[2] / ".peers" / "vllm"
-START_TIMEOUT_S = 240
+START_TIMEOUT_S = 480
 
 
 @contextlib.contextmanager

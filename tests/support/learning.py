@@ -18,7 +18,7 @@ def learning_curve(*arguments):
 
 
 def assert_learns(*arguments):
-    curve = learning_curve("--stop-at", "0.81", *arguments)
+    curve = learning_curve("--steps", "100", "--stop-at", "0.81", *arguments)
     assert curve[0]["reward"] < 0.15
     assert mean(row["reward"] for row in curve[-3:]) > 0.8
     # At each step the server sampled from the very weights that the trainer had.

@@ -63,6 +63,9 @@ def _load_network(source: str) -> Any:
     # transformers fills these with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    # These may be mapped to their files, which a trainer may write over.
+    for tensor in (*network.parameters(), *network.buffers()):
+        tensor.data = tensor.data.clone()
     # A model that cannot be driven should fail now, and not on each request.
     with torch.inference_mode():
         Batch.prefill(network, (0, 0)).repeated(2).advance([0, 0])

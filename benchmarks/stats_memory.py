@@ -1,8 +1,8 @@
 """Peak memory and CPU time of `rollout-worker stats` on a large file.
 
-python benchmarks/stats_memory.py [--mb 1000] [--kind unique|groups]
+python -m benchmarks.stats_memory [--mb 1000] [--kind unique|groups]
 
-`unique` is the worst case for memory: each row is a task of its own, with strings and keys that no other has.
+`unique` is the worst case for memory: each row has strings and keys that no other has.
 `groups` is what `run` writes, mostly token ids and logprobs.
 """
 

@@ -19,10 +19,9 @@ COPY worker/rollout_worker /src/worker/rollout_worker
 RUN pip install "/src${EXTRAS:+[${EXTRAS}]}"
 
 FROM ${BASE}
-ARG EXTRAS=""
-# KubeRay probes a node with wget, and may start it from a login shell, which resets PATH.
+# KubeRay may start a node from a login shell, which resets PATH.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends tini $(case ",${EXTRAS}," in (*,ray,*) echo wget ;; esac) \
+    && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
     && echo 'PATH=/opt/venv/bin:$PATH' > /etc/profile.d/venv.sh \
     && groupadd --gid 10001 worker \

@@ -45,7 +45,8 @@ class Containers:
         self._folder, self._stack = folder, stack
         image = json.loads(buildah("inspect", "--type", "image", IMAGE))["Docker"]["config"]
         assert list(image["Volumes"]) == ["/data"]
-        self.serve_command = image["Entrypoint"] + image["Cmd"]
+        self.entrypoint = image["Entrypoint"]
+        self.serve_command = self.entrypoint + image["Cmd"]
         self.health_command = image["Healthcheck"]["Test"][1:]
         # As Docker does, start the volume from the image's own folder, owner included.
         files = buildah("mount", self._new())
@@ -171,6 +172,23 @@ async def test_the_health_check_passes_with_a_worker_even_if_its_model_server_is
     worker = await containers.serve()
     assert (await worker.http.get("/readyz")).status_code == 503
     assert await containers.run(containers.health_command, port=worker.port) == (0, "")
+
+
+async def test_run_needs_no_key_and_reads_a_folder_of_links(containers, server, tmp_path):
+    server.script = "5"
+    config = tmp_path / "config"
+    (config / "tasks.jsonl").write_text('{"prompt": "2 + 3?", "answer": "5"}\n')
+    names = [path.name for path in config.iterdir()]
+    (config / "..data").mkdir()  # as Kubernetes mounts a ConfigMap
+    for name in names:
+        (config / name).rename(config / "..data" / name)
+        (config / name).symlink_to(f"..data/{name}")
+
+    arguments = ["run", "tasks.jsonl", "--out", "/data/rollouts.jsonl"]
+    code, output = await containers.run([*containers.entrypoint, *arguments])
+
+    assert code == 0, output
+    assert json.loads((tmp_path / "data/rollouts.jsonl").read_text())["metrics"]["reward_mean"] == 1
 
 
 async def test_the_health_check_fails_with_no_worker(containers):

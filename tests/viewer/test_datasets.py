@@ -71,9 +71,15 @@ def test_a_bad_line_is_named_in_its_place_and_left_out_of_the_aggregates(tmp_pat
     ]
     assert page["progress"]["problem"].endswith("a.jsonl:6: the file ends inside this row")
     assert report["aggregates"]["examples"] == 2
-    assert report["problem"].startswith("2 of the rows are left out. a.jsonl:3: ")
+    assert report["problem"].startswith("2 rows are left out. a.jsonl:3: ")
     with pytest.raises(Refusal, match=r"a\.jsonl:3: "):
         ask("row", dataset="a.jsonl", offset=1)
+
+
+def test_a_nan_in_the_first_row_spoils_only_that_row(tmp_path, viewer_of):
+    (tmp_path / "a.jsonl").write_text('{"reward": NaN}\n{"prompt": "b"}\n')
+    rows = viewer_of(tmp_path / "a.jsonl")("rows", dataset="a.jsonl")["rows"]
+    assert (rows[0]["problem"][:9], rows[1]["prompt"]) == ("a.jsonl:1", "b")
 
 
 def test_what_holds_no_row_that_can_be_read_is_refused_at_once(tmp_path, viewer_of):

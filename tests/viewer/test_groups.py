@@ -177,7 +177,7 @@ def test_a_files_bad_rows_are_counted_and_named_and_the_rest_are_listed(tmp_path
         (4, "markup"),
         (1, "markup"),
     ]
-    assert page["progress"]["problem"].startswith("2 of the rows are left out. joined.jsonl:3: ")
+    assert page["progress"]["problem"].startswith("2 rows are left out. joined.jsonl:3: ")
 
 
 def test_a_file_that_is_written_anew_is_listed_anew(tmp_path, groups, viewer_of):

@@ -9,6 +9,7 @@ from typing import Any
 from rollout_worker.tasks.aggregating import aggregate_rows
 from rollout_worker.tasks.rows import Row
 from rollout_worker.viewer.datasets import Dataset
+from rollout_worker.viewer.row_file import left_out
 
 _PREVIEW_ROWS = 200
 # A dataset that keeps changing is read again only after this many times as long as the last pass took.
@@ -69,5 +70,5 @@ class Aggregation:
                     yield row
 
         aggregates = aggregate_rows(readable(), self._dataset.prompt_column)
-        problem = f"{skipped} of the rows are left out. {first_problem}" if skipped else None
+        problem = left_out(skipped, first_problem) if skipped else None
         return {"aggregates": aggregates, "problem": problem}

@@ -49,7 +49,7 @@ class FileRows:
 
 
 class StoredRows:
-    prompt_column = None
+    prompt_column: str | None = None
 
     def __init__(self, store: StoreSource, folder: Path) -> None:
         self._store, self._folder = store, folder

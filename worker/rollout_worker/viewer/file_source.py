@@ -10,7 +10,7 @@ from rollout_schemas import RolloutGroup, from_json
 from rollout_schemas.records import FORMAT_VERSION
 from rollout_worker.errors import Refusal
 from rollout_worker.viewer.group_list import GroupList
-from rollout_worker.viewer.row_file import Line, RowFile
+from rollout_worker.viewer.row_file import Line, RowFile, left_out
 from rollout_worker.viewer.summaries import GroupOutline
 
 G = TypeVar("G", GroupOutline, RolloutGroup)
@@ -21,6 +21,11 @@ class FileSource:
         self._rows = rows
         self.listed = GroupList()
         self._start_over()
+
+    def _start_over(self) -> None:
+        self.listed.clear()
+        self._edition, self._read, self._skipped = self._rows.edition, 0, 0
+        self._first_problem = ""
 
     def holds_groups(self) -> bool:
         """As far as the first row tells."""
@@ -46,7 +51,7 @@ class FileSource:
                     self._first_problem = self._first_problem or str(error)
                 if time.monotonic() > deadline:
                     break
-        skipped = self._skipped and f"{self._skipped} of the rows are left out. {self._first_problem}"
+        skipped = self._skipped and left_out(self._skipped, self._first_problem)
         return {
             "read": self._read,
             "total": self._rows.count,
@@ -72,10 +77,6 @@ class FileSource:
                 yield self._decoded(line, RolloutGroup)
             except Refusal:
                 continue  # `catch_up` tells of it
-
-    def _start_over(self) -> None:
-        self.listed.clear()
-        self._edition, self._read, self._skipped, self._first_problem = self._rows.edition, 0, 0, ""
 
     def _decoded(self, line: Line, kind: type[G]) -> G:
         place = f"{self._rows.path.name}:{line.number}"

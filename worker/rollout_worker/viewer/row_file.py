@@ -9,6 +9,7 @@ import codecs
 import contextlib
 import io
 import itertools
+import json
 import os
 import tempfile
 import time
@@ -16,8 +17,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-
-import msgspec
 
 from rollout_schemas import to_json
 from rollout_schemas.codec import parse_untrusted_json
@@ -64,6 +63,26 @@ class RowFile:
         self.edition = 0
         self._open()
 
+    def _open(self) -> None:
+        self._end = _Mark(0, 0, 0)
+        self._marks = [self._end]
+        self._seam = b""
+        self._problem: str | None = None
+        self._uncopied: Iterator[tuple[int, Row]] | None = None
+        try:
+            self._stat = self.path.stat()
+            if not self.path.is_file():
+                raise SetupError(f"{self.path} is not a regular file; save it to one")
+            self._file: IO[bytes] = self.path.open("rb")
+        except OSError as error:
+            raise SetupError(f"{self.path}: cannot be read: {error.strerror}") from None
+        self._is_copy = False
+        if not self._begins_as_jsonl():
+            self._is_copy, self._file = True, tempfile.TemporaryFile()  # noqa: SIM115
+            self._uncopied = read_rows(
+                self.path, self._prompt_column, None, partial(typed_cells, self._prompt_column)
+            )
+
     @property
     def count(self) -> int:
         return self._end.rows
@@ -92,33 +111,13 @@ class RowFile:
         end = self.count - mark.rows
         return itertools.islice(self._lines_after(mark), min(start - mark.rows, end), end)
 
-    def _open(self) -> None:
-        self._end = _Mark(0, 0, 0)
-        self._marks = [self._end]
-        self._seam = b""
-        self._problem: str | None = None
-        self._uncopied: Iterator[tuple[int, Row]] | None = None
-        try:
-            self._stat = self.path.stat()
-            if not self.path.is_file():
-                raise SetupError(f"{self.path} is not a regular file; save it to one")
-            self._file: IO[bytes] = self.path.open("rb")
-        except OSError as error:
-            raise SetupError(f"{self.path}: cannot be read: {error.strerror}") from None
-        self._is_copy = False
-        if not self._begins_as_jsonl():
-            self._is_copy, self._file = True, tempfile.TemporaryFile()  # noqa: SIM115
-            self._uncopied = read_rows(
-                self.path, self._prompt_column, None, partial(typed_cells, self._prompt_column)
-            )
-
     def _begins_as_jsonl(self) -> bool:
         start = os.pread(self._file.fileno(), _MARK_EVERY_BYTES, 0).removeprefix(codecs.BOM_UTF8).lstrip()
         if not start.startswith(b"{"):
             return not start
-        try:
-            msgspec.json.decode(next(self._lines_after(self._marks[0])).text, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError):
+        try:  # with the lenient parser, so that a NaN in the first row spoils only that row
+            json.loads(next(self._lines_after(self._marks[0])).text.decode())
+        except (ValueError, RecursionError):
             return False
         return True
 
@@ -180,6 +179,10 @@ class _Cursor(io.RawIOBase):
         size_bytes = os.preadv(self._file.fileno(), [buffer], self._offset)
         self._offset += size_bytes
         return size_bytes
+
+
+def left_out(rows: int, first_problem: str) -> str:
+    return f"{'1 row is' if rows == 1 else f'{rows:,} rows are'} left out. {first_problem}"
 
 
 def _lines(file: IO[bytes], mark: _Mark) -> Iterator[Line]:

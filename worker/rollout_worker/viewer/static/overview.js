@@ -57,7 +57,7 @@ function live(stats, recent, about) {
       ".grid",
       panels.timeUse(stats.time_use),
       panels.fates(stats.settled_tokens, stats.settled_groups, "settled since the start"),
-      panels.rewards(recent.rewards, "the latest groups"),
+      panels.rewards(recent.rewards, true),
       panels.tokenRates(recent.token_rates),
     ),
     h(
@@ -100,7 +100,7 @@ function sumUpStored({ main, signal }) {
         ".grid",
         panels.timeUse(totals.time_use),
         panels.fates(totals.tokens, totals.groups, "all groups"),
-        panels.rewards(totals.rewards, "all groups, in order"),
+        panels.rewards(totals.rewards, false),
         panels.stops(totals.completions),
       ),
     );

@@ -38,11 +38,12 @@ export function verdict(bottleneck) {
   );
 }
 
-export function warnings({ health, feed, run_log: runLog }) {
+export function warnings({ health, feed, push, run_log: runLog }) {
   const failing = Object.values(health?.checks ?? {}).filter((check) => !check.is_healthy);
   return [
     ...failing.map((check) => [title(check.check), check.summary]),
     ...(feed?.starved ? [["The feed is starved", "its groups are all filtered or failing"]] : []),
+    ["Push", push?.problem],
     ...Object.entries(runLog?.problems ?? {}).map(([name, problem]) => [`Run log (${name})`, problem]),
   ]
     .filter(([, text]) => text)
@@ -58,7 +59,7 @@ export function timeUse(use) {
   const over = use?.window_s
     ? `the last ${duration(use.window_s)}`
     : `the last ${plural(use?.groups, "group")}`;
-  const note = use && `a rollout's mean, over ${over}`;
+  const note = use?.groups > 0 && `a rollout's mean, over ${over}`;
   return card("Where the time goes", note, shares(parts, duration, "No group has finished lately."));
 }
 
@@ -83,9 +84,12 @@ export function stops(completions) {
   return card("How rollouts end", null, shares(parts, count, "No rollout has ended yet."));
 }
 
-export function rewards(points, note) {
-  const options = { tone: "blue", xLabel: (x) => `group ${count(x)}`, whenEmpty: "Too few groups so far." };
-  return card("Raw reward", `${note}; mean and middle half`, lineChart(points, options));
+/** A running worker gives only its latest groups, so these are counted back from the last. */
+export function rewards(points, isLive) {
+  const back = (x) => (x === points.at(-1).x ? "latest" : `${plural(points.at(-1).x - x, "group")} ago`);
+  const xLabel = isLive ? back : (x) => `group ${count(x)}`;
+  const options = { tone: "blue", xLabel, whenEmpty: "Too few groups so far." };
+  return card("Raw reward", "the mean, and the middle half of groups", lineChart(points, options));
 }
 
 export function tokenRates(points) {

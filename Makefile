@@ -5,11 +5,15 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 READY := .venv/ready
+PEERS := $(patsubst tests/peers/%/install.sh,.peers/%/ready,$(wildcard tests/peers/*/install.sh))
+# What a trainer sees of the service: these run on both executors.
+BEHAVIOUR ?= tests/service tests/api/test_groups.py tests/api/test_leases.py tests/api/test_score.py \
+	tests/backends/test_routing.py tests/backends/test_weight_updates.py tests/rollout
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: run serve learn learn-vllm test test-peers test-ray test-base test-image
-.PHONY: lint format schemas lock soak bench
+.PHONY: peers lint format schemas lock soak bench
 
 run: $(READY)  ## Roll out the quickstart on the local model, through the HTTP service
 	$(BIN)/python examples/quickstart/demo.py
@@ -26,8 +30,10 @@ learn-vllm: $(READY) .peers/vllm/ready  ## The same on the real vLLM too, and dr
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
 
-test-peers: $(READY) .peers/vllm/ready  ## Test against the real vLLM, and installs from a wheel and from git
-	$(BIN)/pytest -m peers tests/peers
+peers: $(PEERS)  ## Install the real programs that test-peers needs
+
+test-peers: $(READY) peers  ## Test against the real vLLM, TRL, Atropos, NeMo Gym, Ray and the rest
+	$(BIN)/pytest -m peers --numprocesses 2 --dist loadgroup tests/peers
 
 test-ray: $(READY)  ## The behaviour tests, with each group running on a Ray actor
 	$(BIN)/pytest --numprocesses 2 --executor ray $(BEHAVIOUR)

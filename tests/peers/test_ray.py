@@ -270,6 +270,7 @@ async def test_with_no_address_a_ray_on_loopback_lives_and_ends_with_the_worker(
                 if end
             ]
             addresses = {ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for end in ends}
+            assert psutil.Process(place["pid"]).nice() == main.nice()
             worker.process.send_signal(ending)
 
             assert place["pid"] in [process.pid for process in tree[1:]]

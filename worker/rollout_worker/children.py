@@ -58,4 +58,5 @@ class Child:
 
 
 def _may_hold_key(variable: str) -> bool:
-    return variable.startswith(("ROLLOUT_SERVER", "ROLLOUT_BACKENDS", "ROLLOUT_REWARDS", "ROLLOUT_MCP"))
+    sections = ("SERVER", "BACKENDS", "REWARDS", "MCP", "PUSH", "EXECUTOR")
+    return variable.startswith(tuple(f"ROLLOUT_{section}" for section in sections))

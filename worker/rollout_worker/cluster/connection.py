@@ -39,6 +39,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_worker_niceness": "0",  # at the default of 15, any other work would keep the GPUs waiting
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, 0 means loopback
     }

@@ -62,6 +62,7 @@ def main() -> None:
         "groups_finished": len(finishes) - 2,
         "longest_gap_s": max(later - earlier for earlier, later in itertools.pairwise(finishes)),
         "kb_per_rollout": (peak_bytes - idle_bytes) / args.inflight / 1000,
+        "metrics_worst_ms": [round(1000 * took_s) for took_s in sorted(scrapes_s)[-8:]],
         "metrics_p99_ms": 1000 * sorted(scrapes_s)[math.ceil(0.99 * len(scrapes_s)) - 1],
     }
     print(json.dumps(figures))

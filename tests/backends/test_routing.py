@@ -290,6 +290,7 @@ async def test_a_key_that_the_server_echoes_is_kept_out_of_everything(
 
 
 @pytest.mark.parametrize("form", ["seconds", "date"])
+@pytest.mark.local_executor("it watches the sleeps of this process")
 async def test_retry_after_is_obeyed(start_worker, server, monkeypatch, form):
     header = "77" if form == "seconds" else email.utils.formatdate(time.time() + 100, usegmt=True)
     server.script = in_order(failing(429, **{"Retry-After": header}), "hello")

@@ -23,7 +23,7 @@ async def test_each_group_gets_one_line_of_text(tmp_path, server):
     assert "INFO    group finished group_id=good status=delivered reward_mean=1 reward_std=1 " in good
     assert re.findall(r" (\w+)=[\d.e-]+", good) == FIGURES
     assert 'WARNING group finished group_id="bad one" status=failed reward_mean=null' in bad
-    assert bad.endswith('two\\nlines"')
+    assert bad.endswith('two lines"')
 
 
 async def test_each_group_gets_one_line_of_json(tmp_path, server):

@@ -25,7 +25,7 @@ class Setup(NamedTuple):
     backends: list[BackendConfig]
 
 
-class Orders(msgspec.Struct, array_like=True):
+class Orders(msgspec.Struct):
     """A batch. Batches are numbered from 1, and each is sent when the one before it has arrived."""
 
     number: int
@@ -34,7 +34,7 @@ class Orders(msgspec.Struct, array_like=True):
     stops: list[tuple[str, FinalStatus, str]] = []
 
 
-class Events(msgspec.Struct, array_like=True):
+class Events(msgspec.Struct):
     """The arguments of calls to `WorkerMetrics`, and log lines as logger, level and text."""
 
     model_calls: list[tuple[str, str, float, int, Payload | None]] = []
@@ -44,7 +44,7 @@ class Events(msgspec.Struct, array_like=True):
     loop_late_s: float = 0.0
 
 
-class Outcome(msgspec.Struct, array_like=True):
+class Outcome(msgspec.Struct):
     completions: list[RolloutCompletion]
     scores: dict[int, dict[str, Score]]
     generation_s: float
@@ -54,7 +54,7 @@ class Outcome(msgspec.Struct, array_like=True):
     fate: tuple[FinalStatus, str] | None
 
 
-class Progress(msgspec.Struct, array_like=True):
+class Progress(msgspec.Struct):
     """`outcome` is there once the group has ended."""
 
     group_id: str
@@ -63,7 +63,7 @@ class Progress(msgspec.Struct, array_like=True):
     outcome: Outcome | None = None
 
 
-class Report(msgspec.Struct, array_like=True):
+class Report(msgspec.Struct):
     """One moment of an actor, and all that happened since its last report. So the tokens in both add up."""
 
     orders_seen: int

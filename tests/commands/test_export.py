@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from rollout_schemas import to_json, to_samples
-from rollout_worker.commands import export_formats
-from rollout_worker.commands.export import export
+from rollout_worker.commands.export import formats
+from rollout_worker.commands.export.command import export
 from rollout_worker.errors import SetupError
 from tests.support.fake_server import FakeServer, http_error, tool_call
 from tests.support.given_rewards import given_rewards
@@ -161,7 +161,7 @@ def test_a_column_whose_first_value_comes_late_in_a_large_file_still_opens(
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 def test_memory_does_not_grow_with_the_source(stored, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(export_formats, "_ROW_GROUP_BYTES", 2**18)
+    monkeypatch.setattr(formats, "_ROW_GROUP_BYTES", 2**18)
     export(stored.file, tmp_path / name, True, ())  # imports are not counted
     group = msgspec.structs.replace(stored.groups[0], data={"padding": "x" * 2**15})
     source = write_groups(tmp_path / "in.jsonl", [group] * 200)

@@ -9,9 +9,8 @@ from collections import Counter
 import pytest
 
 from rollout_worker.client import WorkerError
-from rollout_worker.integrations import trl_buffer
 from rollout_worker.integrations.trl import AsyncGRPORollouts
-from rollout_worker.integrations.trl_journal import Journal
+from rollout_worker.integrations.trl.journal import Journal
 from tests.integrations.trl_stand_in import Crash, StandIn
 from tests.support.chaos import free_port
 from tests.support.fake_server import http_error, tool_call
@@ -202,7 +201,9 @@ async def test_a_feed_group_that_is_too_old_for_the_trainer_runs_again(start_fee
 
 
 async def test_training_goes_on_across_a_restart_of_the_worker(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(trl_buffer, "_LEASE_TTL_S", 0.2)  # so that leases run out meanwhile
+    monkeypatch.setattr(
+        "rollout_worker.integrations.trl.buffer._LEASE_TTL_S", 0.2
+    )  # so that leases run out meanwhile
     path, loop = write_config(tmp_path, [server], server={"port": free_port()}), asyncio.get_running_loop()
     is_at_step_2, is_back = asyncio.Event(), asyncio.Event()
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from rollout_schemas import RolloutSample, to_samples
-from rollout_worker.integrations import trl_sync
 from rollout_worker.integrations.trl import GRPORollouts
 from tests.integrations.trl_stand_in import ARGUMENTS
 from tests.support.fake_server import http_error, tool_call
@@ -88,7 +87,7 @@ async def test_of_a_rewritten_history_the_sample_with_most_sampled_tokens_is_kep
         rest = {"old_log_probs": np.zeros(2), "advantage": 0, "model_version": 7, "metrics": {}}
         return [*to_samples(group), RolloutSample(group_id="", completion_index=0, **arrays, **rest)]
 
-    monkeypatch.setattr(trl_sync, "to_samples", with_short_samples)
+    monkeypatch.setattr("rollout_worker.integrations.trl.grpo.to_samples", with_short_samples)
     trainer = trainer_for(GRPORollouts(worker.url))
     output = await generate(trainer, [{"prompt": "hi"}] * 3)
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rollout_metrics import aggregates_keys, aggregates_passes, aggregates_strings
-from rollout_metrics.aggregates_numbers import MAX_BINS, Numbers
-from rollout_metrics.aggregates_passes import pass_at_k
+from rollout_metrics.aggregates.keys import MAX_KEYS_IN_OBJECT
+from rollout_metrics.aggregates.numbers import MAX_BINS, Numbers
+from rollout_metrics.aggregates.passes import pass_at_k
 from rollout_worker.tasks.aggregating import aggregate_rows
 
 
@@ -115,8 +115,8 @@ def test_rows_of_any_shape_give_a_report(rows):
 
 
 def test_only_the_key_with_the_most_strings_becomes_an_estimate(monkeypatch):
-    monkeypatch.setattr(aggregates_strings, "MAX_HASHES", 4000)
-    monkeypatch.setattr(aggregates_keys, "_BATCH_VALUES", 3000)
+    monkeypatch.setattr("rollout_metrics.aggregates.strings.MAX_HASHES", 4000)
+    monkeypatch.setattr("rollout_metrics.aggregates.keys._BATCH_VALUES", 3000)
     rows = ({"many": f"text {n % 10_000}", "few": f"kind {n % 500}"} for n in range(20_000))
     keys = aggregate_rows(rows)["keys"]
 
@@ -132,12 +132,12 @@ def test_an_object_keyed_by_ids_leaves_room_for_later_keys():
     report = aggregate_rows([*({"by_id": {f"k{n}": n}} for n in range(5000)), {"late": 1}])
 
     assert report["has_pooled_keys"]
-    assert report["keys"]["by_id.*"]["numbers"]["count"] == 5000 - aggregates_keys.MAX_KEYS_IN_OBJECT
+    assert report["keys"]["by_id.*"]["numbers"]["count"] == 5000 - MAX_KEYS_IN_OBJECT
     assert report["keys"]["late"]["numbers"]["count"] == 1
 
 
 def test_beyond_the_limit_on_keys_every_value_is_still_counted(monkeypatch):
-    monkeypatch.setattr(aggregates_keys, "MAX_KEYS", 50)
+    monkeypatch.setattr("rollout_metrics.aggregates.keys.MAX_KEYS", 50)
     keys = aggregate_rows({f"a{n}": {f"b{n}": {"c" * 10_000: n}}} for n in range(200))["keys"]
 
     assert len(keys) <= 51 and max(map(len, keys)) < 300
@@ -198,7 +198,7 @@ def test_gym_rollouts_are_grouped_by_task_index_or_else_by_request():
 
 
 def test_beyond_the_limit_on_tasks_a_sample_of_whole_tasks_is_followed(monkeypatch):
-    monkeypatch.setattr(aggregates_passes, "MAX_TASKS", 500)
+    monkeypatch.setattr("rollout_metrics.aggregates.passes.MAX_TASKS", 500)
     rows = ({"_ng_task_index": task, "reward": repeat} for repeat in (0, 1) for task in range(3000))
     report = aggregate_rows(rows)["pass_at_k"]
 

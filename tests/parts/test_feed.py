@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks.curriculum import measure
 from rollout_worker.errors import SetupError
-from rollout_worker.parts import feed_files, feed_supply
 from tests.support.fake_server import hang, http_error
 from tests.support.harness import ADD, target, until, worker_here, worker_process, write_config
 
@@ -140,7 +139,7 @@ async def test_a_filter_that_drops_everything_shows_as_starved_until_a_group_is_
 
 
 async def test_the_feed_holds_back_once_groups_keep_failing(start, server, monkeypatch):
-    monkeypatch.setattr(feed_supply, "_FIRST_DELAY_S", 3600)
+    monkeypatch.setattr("rollout_worker.parts.feed.supply._FIRST_DELAY_S", 3600)
     server.script = lambda _: http_error(400)
     worker = await start(3, 0, {"epochs": "endless", "groups_per_step": 1})
     await shows(worker, "rollout_feed_starved", 1)
@@ -226,7 +225,7 @@ async def test_a_row_that_cannot_be_admitted_is_named_at_start_up(start):
 
 
 async def test_such_a_row_beyond_those_checked_is_named_and_skipped(start, monkeypatch, caplog):
-    monkeypatch.setattr(feed_files, "_ROWS_CHECKED_AT_START", 2)
+    monkeypatch.setattr("rollout_worker.parts.feed.files._ROWS_CHECKED_AT_START", 2)
     worker = await start(4, columns={"tools": lambda task: ["ad"] if task == 2 else []})
     assert sorted(numbers(await take_all(worker))) == [0, 1, 3]
     assert await outcomes(worker) == {"delivered": 3, "refused": 1}

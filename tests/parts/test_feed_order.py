@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollout_worker.config.feed import CurriculumConfig, FeedConfig
-from rollout_worker.parts.feed_order import Order, Position, Source, shuffled
+from rollout_worker.parts.feed.order import Order, Position, Source, shuffled
 from rollout_worker.tasks.curriculum import Curriculum, Rating
 
 STRATEGIES = ["uniform", "easy_first", "competence_based", "frontier"]

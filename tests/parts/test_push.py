@@ -14,7 +14,6 @@ from aiohttp import web
 from rollout_schemas import RolloutGroup, from_json, to_samples
 from rollout_worker.config import load_config
 from rollout_worker.errors import SetupError
-from rollout_worker.parts import push_pace
 from tests.support.fake_server import FakeServer, hang, http_error
 from tests.support.harness import assert_exact, until, worker_here, worker_process, write_config
 
@@ -59,8 +58,8 @@ async def trainer(start_server):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(push_pace, "_FIRST_PAUSE_S", 0.01)
-    monkeypatch.setattr(push_pace, "_MAX_PAUSE_S", 0.05)
+    monkeypatch.setattr("rollout_worker.parts.push.pace._FIRST_PAUSE_S", 0.01)
+    monkeypatch.setattr("rollout_worker.parts.push.pace._MAX_PAUSE_S", 0.05)
 
 
 async def push_stats(worker):

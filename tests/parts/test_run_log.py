@@ -237,7 +237,7 @@ async def test_kill_9_and_a_torn_line_neither_lose_a_step_nor_double_one(tmp_pat
 
 
 async def test_lines_outlive_the_few_steps_that_the_store_keeps(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("rollout_worker.parts.run_log_book._TALLIES_KEPT", 2)
+    monkeypatch.setattr("rollout_worker.parts.run_log.book._TALLIES_KEPT", 2)
     path = write_config(tmp_path, [server], **options())
     async with worker_here(path) as worker:
         for step in (1, 2, 3):
@@ -249,7 +249,7 @@ async def test_lines_outlive_the_few_steps_that_the_store_keeps(tmp_path, server
 
 
 async def test_a_batch_that_fills_slowly_is_kept_however_many_steps_pass(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("rollout_worker.parts.run_log_book._TALLIES_KEPT", 2)
+    monkeypatch.setattr("rollout_worker.parts.run_log.book._TALLIES_KEPT", 2)
     async with worker_here(write_config(tmp_path, [server], **options())) as worker:
         for step in (None, 1, 2, 3, None):
             await train(worker, step, request(0, 1))

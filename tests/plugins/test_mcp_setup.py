@@ -51,6 +51,6 @@ async def test_an_address_with_no_mcp_server_stops_the_start(start_worker, start
 
 async def test_without_the_sdk_the_error_names_the_extra(start_worker, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    monkeypatch.delitem(sys.modules, "rollout_worker.plugins.mcp_server", raising=False)
+    monkeypatch.delitem(sys.modules, "rollout_worker.plugins.mcp.server", raising=False)
     with pytest.raises(SetupError, match=r"pip install '\.\[mcp\]'"):
         await start_worker(mcp={"box": {"command": ["true"]}})

@@ -16,12 +16,12 @@ from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
 from rollout_worker.parts.agreement import Agreement
-from rollout_worker.parts.feed import Feed
+from rollout_worker.parts.feed.part import Feed
 from rollout_worker.parts.filtering import Filtering
 from rollout_worker.parts.health import Health
 from rollout_worker.parts.normalizing import Normalizing
-from rollout_worker.parts.push import Push
-from rollout_worker.parts.run_log import RunLog
+from rollout_worker.parts.push.part import Push
+from rollout_worker.parts.run_log.part import RunLog
 from rollout_worker.parts.time_use import TimeUse
 from rollout_worker.parts.traffic import Traffic
 from rollout_worker.process_tuning import raise_file_limit

@@ -128,7 +128,7 @@ def export(
     status: Annotated[list[str] | None, typer.Option(help="Only groups with this status.")] = None,
 ) -> None:
     """Write stored rollouts or samples as a table that `datasets` and pandas open."""
-    from rollout_worker.commands.export import export
+    from rollout_worker.commands.export.command import export
 
     with _plain_errors():
         export(source, out, samples, status or ())

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rollout_schemas import RolloutCompletion, RolloutGroup, to_json
 from rollout_schemas.records import TRUNCATING_STOPS
-from rollout_worker.commands.export_file import replacing, spare_source
+from rollout_worker.commands.out_file import replacing, spare_source
 from rollout_worker.config import Config
 from rollout_worker.logs import Redactor
 from rollout_worker.plugins.outcomes import Score

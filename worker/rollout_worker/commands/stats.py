@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from rollout_metrics.aggregates import REQUEST_FIGURES
+from rollout_metrics.aggregates.dataset import REQUEST_FIGURES
 from rollout_worker.commands.stats_tables import tables_of
 from rollout_worker.errors import SetupError
 from rollout_worker.tasks.aggregating import aggregate_file

@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from rollout_metrics.aggregates_keys import POOL
+from rollout_metrics.aggregates.keys import POOL
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _ASCII_BARS = " .:-=+*#@"

@@ -30,7 +30,7 @@ from rollout_worker.plugins.threads import Threads
 from rollout_worker.plugins.tools import Tool, start_tool
 
 if TYPE_CHECKING:
-    from rollout_worker.plugins.mcp_server import McpServer
+    from rollout_worker.plugins.mcp.server import McpServer
 
 Options = TypeVar("Options", bound=Section)
 
@@ -120,7 +120,7 @@ class Plugins:
 
     def _load_mcp(self, name: str) -> "McpServer":
         try:
-            from rollout_worker.plugins.mcp_server import McpServer
+            from rollout_worker.plugins.mcp.server import McpServer
         except ImportError as error:
             raise SetupError(f"mcp.{name} needs the MCP SDK: pip install '.[mcp]' ({error})") from None
         config = self._config

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from rollout_metrics.aggregates import Aggregates
+from rollout_metrics.aggregates.dataset import Aggregates
 from rollout_worker.errors import SetupError
 from rollout_worker.tasks import cells
 from rollout_worker.tasks.reading import read_rows

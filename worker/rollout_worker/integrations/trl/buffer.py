@@ -21,10 +21,10 @@ from typing import Any
 from rollout_schemas import RolloutGroup, RolloutSample, to_samples
 from rollout_schemas.records import Float32Array, Int32Array, Message
 from rollout_worker.client import Client, WorkerError
-from rollout_worker.integrations.trl_figures import Figures
-from rollout_worker.integrations.trl_journal import Journal
-from rollout_worker.integrations.trl_requests import Request, request_to_repeat, require_token_ids
-from rollout_worker.integrations.trl_tasks import ID_PREFIX, Tasks
+from rollout_worker.integrations.trl.figures import Figures
+from rollout_worker.integrations.trl.journal import Journal
+from rollout_worker.integrations.trl.requests import Request, request_to_repeat, require_token_ids
+from rollout_worker.integrations.trl.tasks import ID_PREFIX, Tasks
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollout_worker.integrations.trl_requests import Request
+from rollout_worker.integrations.trl.requests import Request
 
 _FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator
 from typing import IO
 
-from rollout_worker.commands.export_rows import Kind, Row
+from rollout_worker.commands.export.rows import Kind, Row
 
 
 class Table:

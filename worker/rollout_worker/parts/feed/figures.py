@@ -7,7 +7,7 @@ from typing import Any
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas.records import FINAL_STATUSES
 from rollout_worker.config.feed import CurriculumConfig
-from rollout_worker.parts.feed_order import Order
+from rollout_worker.parts.feed.order import Order
 
 _OUTCOMES = (*sorted(FINAL_STATUSES), "refused", "reissued")
 

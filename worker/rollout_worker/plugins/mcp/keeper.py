@@ -1,7 +1,7 @@
 """Runs an MCP server's command, and ends it and all that it started when the worker has gone.
 
 The SDK starts this in a process group of its own, but can hand it no lifeline, so it watches its parent.
-It is run as a file and needs only the standard library: `python mcp_keeper.py WORKER_PID COMMAND...`.
+It is run as a file and needs only the standard library: `python keeper.py WORKER_PID COMMAND...`.
 """
 
 import os

@@ -6,7 +6,7 @@ import msgspec
 
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, SetupError
-from rollout_worker.parts.feed_order import Order, Position, Source
+from rollout_worker.parts.feed.order import Order, Position, Source
 from rollout_worker.service.admission import Admission
 from rollout_worker.store import feed
 from rollout_worker.store.database import Transaction

@@ -20,10 +20,10 @@ from rollout_schemas.records import FINAL_STATUSES, RolloutCompletion, Status
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
-from rollout_worker.parts.feed_figures import curriculum_stats, file_stats, show_curriculum, show_feed
-from rollout_worker.parts.feed_files import FeedFiles
-from rollout_worker.parts.feed_order import Order
-from rollout_worker.parts.feed_supply import Supply
+from rollout_worker.parts.feed.figures import curriculum_stats, file_stats, show_curriculum, show_feed
+from rollout_worker.parts.feed.files import FeedFiles
+from rollout_worker.parts.feed.order import Order
+from rollout_worker.parts.feed.supply import Supply
 from rollout_worker.service.admission import Admission
 from rollout_worker.service.part import Part
 from rollout_worker.store import feed

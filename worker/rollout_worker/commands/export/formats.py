@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rollout_schemas import to_json
-from rollout_worker.commands.export_rows import Row
-from rollout_worker.commands.export_table import Table
+from rollout_worker.commands.export.rows import Row
+from rollout_worker.commands.export.table import Table
 from rollout_worker.errors import SetupError
 
 # `datasets` takes the columns' types from a file's first 10 MiB, and fails on a value that does not fit.

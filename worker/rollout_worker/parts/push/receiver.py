@@ -4,7 +4,7 @@ import msgspec
 
 from rollout_schemas import to_json
 from rollout_schemas.requests import MAX_INT
-from rollout_worker.parts.push_link import Link
+from rollout_worker.parts.push.link import Link
 from rollout_worker.store.groups import StoredGroup
 
 

@@ -17,9 +17,9 @@ import msgspec
 from rollout_schemas import GroupRequest, to_json
 from rollout_worker.config import Config
 from rollout_worker.errors import SetupError
-from rollout_worker.parts.push_atropos_rows import scored_data
-from rollout_worker.parts.push_link import Link, NotTaken
-from rollout_worker.parts.push_receiver import Receiver
+from rollout_worker.parts.push.atropos_rows import scored_data
+from rollout_worker.parts.push.link import Link, NotTaken
+from rollout_worker.parts.push.receiver import Receiver
 from rollout_worker.store.groups import StoredGroup
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rollout_metrics.aggregates_numbers import Numbers
-from rollout_metrics.aggregates_strings import Strings, fingerprint, keep_within_memory
+from rollout_metrics.aggregates.numbers import Numbers
+from rollout_metrics.aggregates.strings import Strings, fingerprint, keep_within_memory
 
 MAX_KEYS = 4096
 # An object that is keyed by ids must not use up the room for keys.

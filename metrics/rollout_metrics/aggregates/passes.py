@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from rollout_metrics.aggregates_strings import fingerprint
+from rollout_metrics.aggregates.strings import fingerprint
 
 MAX_TASKS = 250_000
 _MAX_K = 1024

@@ -21,10 +21,10 @@ from rollout_schemas.records import Status
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
 from rollout_worker.logs import Redactor
-from rollout_worker.parts.push_atropos import Atropos
-from rollout_worker.parts.push_link import FAILURES, Link, NotTaken
-from rollout_worker.parts.push_pace import Pace
-from rollout_worker.parts.push_receiver import Receiver
+from rollout_worker.parts.push.atropos import Atropos
+from rollout_worker.parts.push.link import FAILURES, Link, NotTaken
+from rollout_worker.parts.push.pace import Pace
+from rollout_worker.parts.push.receiver import Receiver
 from rollout_worker.service.part import Part
 from rollout_worker.store import leases
 from rollout_worker.store.database import Database, Transaction

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from rollout_worker.client import Client, WorkerError
-from rollout_worker.integrations.trl_buffer import Buffer, Sample
-from rollout_worker.integrations.trl_figures import Figures
-from rollout_worker.integrations.trl_journal import Journal
-from rollout_worker.integrations.trl_requests import checked_fields, request_for_row, shared_fields
-from rollout_worker.integrations.trl_tasks import Tasks
+from rollout_worker.integrations.trl.buffer import Buffer, Sample
+from rollout_worker.integrations.trl.figures import Figures
+from rollout_worker.integrations.trl.journal import Journal
+from rollout_worker.integrations.trl.requests import checked_fields, request_for_row, shared_fields
+from rollout_worker.integrations.trl.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 

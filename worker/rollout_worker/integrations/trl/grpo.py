@@ -7,8 +7,8 @@ from typing import Any
 
 from rollout_schemas import RolloutGroup, RolloutSample, to_samples
 from rollout_worker.client import Client
-from rollout_worker.integrations.trl_figures import Figures
-from rollout_worker.integrations.trl_requests import (
+from rollout_worker.integrations.trl.figures import Figures
+from rollout_worker.integrations.trl.requests import (
     Request,
     checked_fields,
     request_for_row,

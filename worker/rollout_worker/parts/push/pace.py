@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from rollout_worker.parts.push_link import NotTaken
+from rollout_worker.parts.push.link import NotTaken
 
 _FIRST_PAUSE_S = 0.25
 _MAX_PAUSE_S = 8

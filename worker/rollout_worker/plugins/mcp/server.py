@@ -16,7 +16,7 @@ from mcp.shared.exceptions import SessionNotFoundError
 from rollout_worker.config.mcp import McpConfig
 from rollout_worker.errors import suggest
 from rollout_worker.plugins.calls import Call
-from rollout_worker.plugins.mcp_connection import START_TIMEOUT_S, Connection, reason_of
+from rollout_worker.plugins.mcp.connection import START_TIMEOUT_S, Connection, reason_of
 from rollout_worker.plugins.outcomes import PluginFailure, as_text
 from rollout_worker.plugins.tools import Tool
 

@@ -26,7 +26,7 @@ START_TIMEOUT_S = 120
 _RETRY_PAUSE_S = 0.5
 _KEEP_ALIVE_S = 4
 _MAX_EVENT_BYTES = 64 * 2**20
-_KEEPER = Path(__file__).with_name("mcp_keeper.py")
+_KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class Connection:

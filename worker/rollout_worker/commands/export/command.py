@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollout_schemas.records import FINAL_STATUSES
-from rollout_worker.commands.export_file import replacing, spare_source
-from rollout_worker.commands.export_formats import writer_for
-from rollout_worker.commands.export_rows import ROLLOUT_COLUMNS, SAMPLE_COLUMNS, rollout_rows, sample_rows
-from rollout_worker.commands.export_table import Table
+from rollout_worker.commands.export.formats import writer_for
+from rollout_worker.commands.export.rows import ROLLOUT_COLUMNS, SAMPLE_COLUMNS, rollout_rows, sample_rows
+from rollout_worker.commands.export.table import Table
+from rollout_worker.commands.out_file import replacing, spare_source
 from rollout_worker.errors import SetupError, suggest
 from rollout_worker.store.reading import finished_groups
 

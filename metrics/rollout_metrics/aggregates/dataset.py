@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollout_metrics.aggregates_keys import Keys
-from rollout_metrics.aggregates_passes import Passes
+from rollout_metrics.aggregates.keys import Keys
+from rollout_metrics.aggregates.passes import Passes
 
 FORMAT_VERSION = 1
 # Each figure of a request, and NeMo Gym's name for it.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rollout_schemas import RolloutGroup
 from rollout_schemas.records import FINAL_STATUSES
 from rollout_worker.client import Client, WorkerError
-from rollout_worker.integrations.trl_requests import Request
+from rollout_worker.integrations.trl.requests import Request
 
 ID_PREFIX = "trl:"
 

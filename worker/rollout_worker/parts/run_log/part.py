@@ -17,11 +17,11 @@ from rollout_metrics.step_tally import StepTally
 from rollout_schemas import to_json
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal, SetupError
-from rollout_worker.parts.run_log_book import Book, Change
-from rollout_worker.parts.run_log_copies import Copies
-from rollout_worker.parts.run_log_file import Key, LineFile
-from rollout_worker.parts.run_log_groups import Transcript
-from rollout_worker.parts.run_log_pace import Pace
+from rollout_worker.parts.run_log.book import Book, Change
+from rollout_worker.parts.run_log.copies import Copies
+from rollout_worker.parts.run_log.groups import Transcript
+from rollout_worker.parts.run_log.line_file import Key, LineFile
+from rollout_worker.parts.run_log.pace import Pace
 from rollout_worker.service.part import Part
 from rollout_worker.store.database import Database
 

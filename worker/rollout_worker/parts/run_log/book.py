@@ -10,7 +10,7 @@ import msgspec
 from rollout_metrics.step_tally import DROPPED, Series, StepTally
 from rollout_schemas.records import Status
 from rollout_worker.config.reporting import RunLogConfig
-from rollout_worker.parts.run_log_groups import Transcript, record_breakers, source_of
+from rollout_worker.parts.run_log.groups import Transcript, record_breakers, source_of
 from rollout_worker.store.database import Transaction
 
 _TALLIES_KEPT = 1000

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollout_schemas import RolloutGroup, RolloutSample, to_samples
-from rollout_worker.parts.push_link import NotTaken
+from rollout_worker.parts.push.link import NotTaken
 
 _CONTEXT_MASK = -100
 _CONTEXT_LOGPROB = 1.0

@@ -1,0 +1,1 @@
+"""The figures of a whole file of tasks or of rollouts."""

@@ -1,0 +1,1 @@
+"""The task feed: the worker draws its own requests from task files."""

@@ -1,0 +1,1 @@
+"""Push delivery: the worker posts ready groups to a trainer or to Atropos."""

@@ -1,0 +1,1 @@
+"""Tools from MCP servers. These modules need the `mcp` extra, save for `keeper`."""

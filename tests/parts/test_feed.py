@@ -178,6 +178,25 @@ async def test_a_task_that_keeps_going_stale_gets_four_groups_and_is_then_given_
     assert "went stale 4 times" in caplog.text
 
 
+async def test_rollbacks_use_up_none_of_a_tasks_four_tries_even_across_a_restart(configure):
+    async def announce(worker, *versions):
+        for version in versions:
+            await shows(worker, "rollout_buffer_groups", 1)
+            await worker.client.set_policy(version)
+            lease = await worker.client.lease(wait_s=0)
+            if lease.groups:  # the next group was quicker than this call
+                await worker.client.release(lease)
+
+    async with worker_here(configure(1, 0)) as worker:
+        await announce(worker, 9, 8, 7, 6)
+    async with worker_here(configure(1, 0)) as worker:
+        await announce(worker, 7, 8)
+        assert await outcomes(worker) == {"reissued": 6}
+        await announce(worker, 9)
+        assert await outcomes(worker) == {"reissued": 6, "stale": 1}
+        assert (await worker.client.group("feed:main:0:7")).status == "stale"
+
+
 async def test_posted_groups_share_the_servers_limit_and_cannot_take_a_tasks_place(start):
     worker = await start(4, 0, {"groups_per_step": 1}, server={"max_pending_groups": 2}, curriculum={})
     await shows(worker, "rollout_buffer_groups", 1)
@@ -297,6 +316,13 @@ async def test_bins_and_strategy_show_in_metrics_and_stats_by_raw_reward(start):
     assert [item.value for item in await worker.series("rollout_curriculum_bin_tasks")] == [20] * 5
     assert await worker.metric("rollout_curriculum_bin_lowest_reward", bin="4") == 0.5
     assert await worker.metric("rollout_curriculum_strategy", strategy="uniform") == 1
+
+
+async def test_an_empty_bin_has_no_lowest_reward(start):
+    worker = await start(10, columns={"level": 3}, curriculum={})
+    await take_all(worker)
+    assert [item.value for item in await worker.series("rollout_curriculum_bin_lowest_reward")] == [3.5]
+    assert len(await worker.series("rollout_curriculum_bin_tasks")) == 5
 
 
 async def test_easy_first_sorts_the_second_epoch_by_the_first(start):

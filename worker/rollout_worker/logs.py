@@ -2,12 +2,15 @@
 
 import json
 import logging
-from collections.abc import Iterable
+import math
+import time
+from collections.abc import Hashable, Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 # Short keys would match ordinary words, and give nothing away that guessing would not.
 _SHORTEST_SECRET = 6
+_WARNING_INTERVAL_S = 60
 
 
 class Redactor:
@@ -28,6 +31,20 @@ class Redactor:
         return text
 
 
+class RareWarnings:
+    """Logs each kind of warning at most once a minute. Callers keep the kinds few."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._warned_at: dict[Hashable, float] = {}
+
+    def warn(self, kind: Hashable, message: str, *args: object) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -math.inf) >= _WARNING_INTERVAL_S:
+            self._warned_at[kind] = now
+            self._logger.warning(message, *args)
+
+
 class _Formatter(logging.Formatter):
     """Adds a record's `fields`. One event is one line, whatever its text holds, save for a traceback."""
 
@@ -37,15 +54,15 @@ class _Formatter(logging.Formatter):
         self._redact = redact
 
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         message = self._redact(record.getMessage())
         fields: dict[str, Any] = getattr(record, "fields", {})
         trace = self._redact(self.formatException(record.exc_info)) if record.exc_info else None
         if self._as_json:
-            entry = {"time": time, "level": record.levelname.lower(), "message": message, **fields}
+            entry = {"time": at, "level": record.levelname.lower(), "message": message, **fields}
             return self._redact(json.dumps({**entry, "traceback": trace} if trace else entry))
         pairs = "".join(f" {name}={_short(value)}" for name, value in fields.items())
-        line = f"{time} {record.levelname:<7} {message if message.isprintable() else repr(message)}{pairs}"
+        line = f"{at} {record.levelname:<7} {message if message.isprintable() else repr(message)}{pairs}"
         return self._redact(f"{line}\n{trace}" if trace else line)
 
 

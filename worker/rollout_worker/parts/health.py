@@ -15,6 +15,7 @@ from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas.records import RolloutCompletion, Status
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config.scoring import HealthConfig
+from rollout_worker.logs import RareWarnings
 from rollout_worker.parts.window import SavedWindow
 from rollout_worker.scoring.figures import Figures
 from rollout_worker.service.part import Part
@@ -22,7 +23,6 @@ from rollout_worker.store.database import Database, Effect
 
 logger = logging.getLogger(__name__)
 
-_WARNING_INTERVAL_S = 60
 # One group with equal rewards is ordinary, so these are judged only over at least this many.
 _TRENDS, _LEAST_GROUPS = ("reward_collapse", "reward_bias"), 8
 # The window's checks cost more than a group's turns, and change slowly.
@@ -45,7 +45,7 @@ class Health(Part):
         self._window = SavedWindow(store, "health", _Measured, config.window_groups)
         self._reports: list[HealthReport] | None = None  # of the window, if it has not changed since
         self._judged_at = -math.inf
-        self._warned_at: dict[str, float] = {}
+        self._warnings = RareWarnings(logger)
         self._findings = metrics.counter("health_findings", "Groups that failed a health check.", "check")
         self._problem = metrics.gauge("health_problem", "1 while recent groups fail a health check.", "check")
         self._rounding = metrics.gauge(
@@ -112,9 +112,7 @@ class Health(Part):
         ]
 
     def _warn(self, report: HealthReport, scope: str) -> None:
-        if time.monotonic() > self._warned_at.get(report.check, -math.inf) + _WARNING_INTERVAL_S:
-            self._warned_at[report.check] = time.monotonic()
-            logger.warning("%s in %s: %s", report.check, scope, report.summary)
+        self._warnings.warn(report.check, "%s in %s: %s", report.check, scope, report.summary)
 
     def _refresh(self) -> None:
         self._rounding.clear()

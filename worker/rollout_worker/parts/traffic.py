@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import sqlite3
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +17,7 @@ from rollout_schemas.records import Status
 from rollout_worker.api.meter import ROUTES, Meter, Reading
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
+from rollout_worker.logs import RareWarnings
 from rollout_worker.service.part import Part
 from rollout_worker.store.database import Database, Transaction
 
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _KEY = "traffic"
 _SAVE_INTERVAL_S = 1.0
-_WARN_INTERVAL_S = 60.0
 _COMPRESSORS = 2
 _SLOW_KEYS = {"model": "slow_model_call_s", "trainer": "slow_trainer_call_s"}
 
@@ -43,7 +42,7 @@ class Traffic(Part):
             for peer, names in (("model", metrics.backends), ("trainer", ROUTES))
         }
         self._channels = [channel for channels in self._peers.values() for channel in channels.values()]
-        self._warned_at: dict[Channel, float] = {}
+        self._warnings = RareWarnings(logger)
         self._saved_requests = 0
         # Not the event loop's own threads, which users' code can fill.
         self._compressors = ThreadPoolExecutor(_COMPRESSORS, "gzip") if settings.compress_replies else None
@@ -87,14 +86,12 @@ class Traffic(Part):
             channel.record(reading.payload, reading.groups, reading.duration_s, is_answered, not is_answered)
 
     def _warn(self, channel: Channel, duration_s: float) -> None:
-        now = time.monotonic()
-        if now >= self._warned_at.get(channel, -_WARN_INTERVAL_S) + _WARN_INTERVAL_S:
-            self._warned_at[channel] = now
-            logger.warning(
-                "slow request: a %s call (%s) took %.3g s, over traffic.%s = %g; %d so far",
-                *(channel.peer, channel.name, duration_s),
-                *(_SLOW_KEYS[channel.peer], channel.slow_s, channel.totals.slow),
-            )
+        self._warnings.warn(
+            channel,
+            "slow request: a %s call (%s) took %.3g s, over traffic.%s = %g; %d so far",
+            *(channel.peer, channel.name, duration_s),
+            *(_SLOW_KEYS[channel.peer], channel.slow_s, channel.totals.slow),
+        )
 
     def _watch(self, txn: Transaction, row: sqlite3.Row, status: Status) -> None:
         """Rides on commits that happen anyway, so the calls behind a stored group are never lost."""

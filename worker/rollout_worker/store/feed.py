@@ -71,6 +71,21 @@ def count_pending(txn: Transaction) -> int:
 
 def discard(txn: Transaction, ticket: Ticket) -> None:
     txn.execute("DELETE FROM feed_tickets WHERE file = ? AND draw = ?", ticket[:2])
+    if ticket.tries > 1:
+        txn.execute("DELETE FROM state WHERE key = ?", (_rollbacks_key(ticket),))
+
+
+def note_rollback(txn: Transaction, ticket: Ticket) -> None:
+    txn.put(_rollbacks_key(ticket), rollbacks(txn, ticket) + 1)
+
+
+def rollbacks(txn: Transaction, ticket: Ticket) -> int:
+    """How many of its groups a rollback took. They stay in `tries`, which keeps the groups' ids apart."""
+    return (txn.get(_rollbacks_key(ticket)) or 0) if ticket.tries > 1 else 0
+
+
+def _rollbacks_key(ticket: Ticket) -> str:
+    return f"feed_rollbacks/{ticket.file}/{ticket.draw}"
 
 
 def count_outcome(txn: Transaction, file: str, outcome: str) -> None:

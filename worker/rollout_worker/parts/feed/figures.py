@@ -1,6 +1,5 @@
 """The feed's and the curriculum's figures. `/metrics` shows what `/v1/stats` does."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -72,9 +71,11 @@ def show_curriculum(metrics: WorkerMetrics, settings: CurriculumConfig, order: O
     lowest = metrics.gauge("curriculum_bin_lowest_reward", "A bin's hardest task's average.", "file", "bin")
 
     def refresh() -> None:
+        lowest.clear()  # an empty bin has no series
         for name, file in curriculum_stats(order, settings)["files"].items():
             for number, item in enumerate(file["bins"]):
                 tasks.labels(name, number).set(item["tasks"])
-                lowest.labels(name, number).set(item["lowest_reward"] if item["tasks"] else math.nan)
+                if item["tasks"]:
+                    lowest.labels(name, number).set(item["lowest_reward"])
 
     metrics.before_scrape(refresh)

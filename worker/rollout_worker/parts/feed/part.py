@@ -20,6 +20,7 @@ from rollout_schemas.records import FINAL_STATUSES, RolloutCompletion, Status
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
+from rollout_worker.logs import RareWarnings
 from rollout_worker.parts.feed.figures import curriculum_stats, file_stats, show_curriculum, show_feed
 from rollout_worker.parts.feed.files import FeedFiles
 from rollout_worker.parts.feed.order import Order
@@ -63,6 +64,7 @@ class Feed(Part):
         self._unsaved: deque[_Unsaved] = deque()
         self._outcomes: Counter[tuple[str, str]] = Counter()
         self._may_have_room = asyncio.Event()
+        self._warnings = RareWarnings(logger)
 
     async def start(self) -> None:
         with contextlib.ExitStack() as unless_started:
@@ -169,7 +171,7 @@ class Feed(Part):
         ticket, admitted, *_ = self._unsaved.popleft()
         if isinstance(admitted, Refusal):
             self._outcomes[ticket.file, "refused"] += 1
-            self._supply.warn("refused", f"a task is skipped: {admitted}")
+            self._warnings.warn("refused", "a task is skipped: %s", admitted)
             self._supply.note("refused")
         else:
             self._pending += 1
@@ -189,7 +191,9 @@ class Feed(Part):
             return
         due = None
         most_tries = _TRIES_IF_KILLED if was_killed else _TRIES_IF_STALE if status == "stale" else 1
-        if ticket.tries < most_tries or (status == "stale" and was_rolled_back(txn, row["group_id"])):
+        if is_rolled_back := status == "stale" and was_rolled_back(txn, row["group_id"]):
+            feed.note_rollback(txn, ticket)
+        if is_rolled_back or ticket.tries - feed.rollbacks(txn, ticket) < most_tries:
             due = ticket._replace(tries=ticket.tries + 1)
             feed.save(txn, due, None)
         else:
@@ -204,7 +208,7 @@ class Feed(Part):
         if due and file in self._config.tasks:
             self._due.append(due)
         if outcome == "stale":
-            self._supply.warn(
+            self._warnings.warn(
                 "stale",
                 f"a task of tasks.{file} went stale {_TRIES_IF_STALE} times, and is given up; does the "
                 "trainer take feed.groups_per_step groups for each policy version?",

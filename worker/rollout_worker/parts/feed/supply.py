@@ -1,14 +1,13 @@
 """Notices when the feed's groups do not reach the trainer."""
 
 import logging
-import math
-import time
 from collections import Counter
+
+from rollout_worker.logs import RareWarnings
 
 logger = logging.getLogger(__name__)
 
 _LEAST_LOSSES_TO_STARVE = 16
-_WARNING_INTERVAL_S = 60
 _FIRST_DELAY_S = 0.05
 _LONGEST_DELAY_S = 2.0
 
@@ -21,7 +20,7 @@ class Supply:
         self._losses: Counter[str] = Counter()
         self._failures = 0  # in a row
         self._delay_s = _FIRST_DELAY_S
-        self._warned_at: dict[str, float] = {}
+        self._warnings = RareWarnings(logger)
 
     @property
     def is_starved(self) -> bool:
@@ -47,16 +46,9 @@ class Supply:
             self._losses[outcome] += 1
             if self.is_starved:
                 causes = ", ".join(f"{count} {cause}" for cause, count in self._losses.most_common())
-                self.warn(
+                self._warnings.warn(
                     "starved",
                     f"the task feed is starved: none of its last {self._losses.total()} tasks gave the "
                     f"trainer a group ({causes}). A group is filtered when all its rewards are equal; the "
                     "reason for a failure is in the log",
                 )
-
-    def warn(self, kind: str, message: str) -> None:
-        """At most once a minute for each kind."""
-        now = time.monotonic()
-        if now - self._warned_at.get(kind, -math.inf) >= _WARNING_INTERVAL_S:
-            self._warned_at[kind] = now
-            logger.warning("%s", message)

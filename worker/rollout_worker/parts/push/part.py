@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import hashlib
 import logging
-import math
 import sqlite3
 import time
 from collections import Counter
@@ -20,7 +19,7 @@ from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas.records import Status
 from rollout_worker.config import Config
 from rollout_worker.errors import Refusal
-from rollout_worker.logs import Redactor
+from rollout_worker.logs import RareWarnings, Redactor
 from rollout_worker.parts.push.atropos import Atropos
 from rollout_worker.parts.push.link import FAILURES, Link, NotTaken
 from rollout_worker.parts.push.pace import Pace
@@ -37,7 +36,6 @@ _LEASE_PREFIX = "push-"
 _SPARE_TTL_S = 60
 _LOOK_INTERVAL_S = 0.25
 _STORE_RETRY_S = 0.5
-_WARN_INTERVAL_S = 60
 _FINISH_S = 3
 _LEAVE_S = 1
 
@@ -63,7 +61,7 @@ class Push(Part):
         self._waiting_for: str | None = None
         self._problem: str | None = None
         self._is_unreachable = False
-        self._warned_at = -math.inf
+        self._warnings = RareWarnings(logger)
         self._outcomes: Counter[str] = Counter()
         self._tries_total = metrics.counter("push_tries", "Tries to push a group.", "outcome")
         for outcome in ("ok", *FAILURES):
@@ -188,15 +186,14 @@ class Push(Part):
             await self._insist(partial(leases.release, lease_id=parcel.lease_id))
 
     def _failed(self, error: NotTaken, what: str) -> None:
-        now = time.monotonic()
-        self._pace.failed(error, now)
+        self._pace.failed(error, time.monotonic())
         if error.failure == "busy":  # backpressure is no fault
             self._problem = None
             return
         self._problem = str(error)
-        if now - self._warned_at >= _WARN_INTERVAL_S:
-            self._warned_at = now
-            logger.warning("push to %s: %s (%s); it is tried again", self._settings.url, what, error)
+        self._warnings.warn(
+            "failed", "push to %s: %s (%s); it is tried again", self._settings.url, what, error
+        )
 
     def _count(self, outcome: str) -> None:
         self._outcomes[outcome] += 1

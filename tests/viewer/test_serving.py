@@ -84,6 +84,16 @@ async def test_view_takes_the_tokenizer_and_the_key_from_the_config_and_stops_cl
         assert await viewer.process.wait() == 0
 
 
+async def test_view_with_no_config_takes_a_key_that_was_read_from_a_file(finished_run, tmp_path):
+    environ = {"ROLLOUT_SERVER__API_KEY": KEY + "\n"}
+    async with viewer_process(
+        str(finished_run[0] / "rollouts.jsonl"), cwd=tmp_path, environ=environ
+    ) as viewer:
+        assert (await viewer.http.get("/viewer/data/about")).status_code == 401
+        viewer.http.headers["Authorization"] = f"Bearer {KEY}"
+        assert (await viewer.http.get("/viewer/data/about")).status_code == 200
+
+
 async def test_view_says_what_is_wrong(tmp_path):
     absent, open_to_all = await asyncio.gather(
         command("view", "absent.jsonl", "--port", "0", cwd=tmp_path),

@@ -5,11 +5,14 @@ import contextlib
 import os
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from rollout_worker.api.application import guarded
 from rollout_worker.api.door import is_loopback
 from rollout_worker.api.server import bind, serving, url_of
 from rollout_worker.commands.runtime import on_stop_signal
 from rollout_worker.config import Config
+from rollout_worker.config.values import ApiKey
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.viewer.reader import Reader, Subject
 from rollout_worker.viewer.routes import routes_of
@@ -19,7 +22,7 @@ _KEY_VARIABLE = "ROLLOUT_SERVER__API_KEY"
 
 async def view(path: Path, config: Config | None, host: str, port: int, no_auth: bool) -> None:
     secret = config and config.server.api_key
-    api_key = secret.get_secret_value() if secret else os.environ.get(_KEY_VARIABLE)
+    api_key = secret.get_secret_value() if secret else _key_in_environment()
     if not (api_key or no_auth or is_loopback(host)):
         raise SetupError(
             f"--host {host} is open to other machines. Set an API key in {_KEY_VARIABLE}, or pass --no-auth"
@@ -37,3 +40,13 @@ async def view(path: Path, config: Config | None, host: str, port: int, no_auth:
             on_stop_signal(asyncio.get_running_loop(), asked_to_stop.set)
             print(f"Showing {path} at {url_of(listener)}. Ctrl-C stops.", flush=True)
             await asked_to_stop.wait()
+
+
+def _key_in_environment() -> str | None:
+    """By the same rules as in a config."""
+    if not (given := os.environ.get(_KEY_VARIABLE)):
+        return None
+    try:
+        return TypeAdapter(ApiKey).validate_python(given).get_secret_value()
+    except ValidationError:
+        raise SetupError(f"{_KEY_VARIABLE} must be printable ASCII, and not empty") from None

@@ -91,6 +91,8 @@ def test_a_file_from_windows_reads_the_same(load, encoding):
         ("weight = nan", "rewards.Correct.weight: Input should be a finite number"),
         ('target = "r.py:f"', "rewards.Correct: set either target or builtin"),
         ('[tools.t]\ntarget = "t.py"', "tools.t.target: must be 'file.py:name'"),
+        ('[tools."a b"]\ntarget = "t.py:f"', "tools.a b: as a name, it must be 1 to 64 letters, digits"),
+        ('[run_log]\nname = "run\\n"', "run_log.name: must be 1 to 64 letters"),
         ('[[backends]]\nurl = "localhost:8000"', "backends.0.url: must look like http://host:8000"),
         ('[[backends]]\nurl = "http://me:pw@localhost"', "must hold no credentials"),
         ('[backends]\nurl = "http://localhost"', "backends: write each as [[backends]]"),

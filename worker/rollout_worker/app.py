@@ -11,17 +11,9 @@ from rollout_worker.api.application import build_application
 from rollout_worker.api.door import is_loopback
 from rollout_worker.api.handlers import Handlers
 from rollout_worker.api.server import bind, serving, url_of
-from rollout_worker.cluster.connection import connected
 from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
-from rollout_worker.parts.agreement import Agreement
-from rollout_worker.parts.feed.part import Feed
-from rollout_worker.parts.filtering import Filtering
-from rollout_worker.parts.health import Health
-from rollout_worker.parts.normalizing import Normalizing
-from rollout_worker.parts.push.part import Push
-from rollout_worker.parts.run_log.part import RunLog
 from rollout_worker.parts.time_use import TimeUse
 from rollout_worker.parts.traffic import Traffic
 from rollout_worker.process_tuning import raise_file_limit
@@ -92,6 +84,8 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
 @contextlib.asynccontextmanager
 async def _executor_of(config: Config, metrics: WorkerMetrics) -> AsyncIterator[Executor]:
     if config.executor.kind == "ray":
+        from rollout_worker.cluster.connection import connected
+
         with connected(config):
             from rollout_worker.cluster.executor import RayExecutor
 
@@ -105,19 +99,34 @@ async def _executor_of(config: Config, metrics: WorkerMetrics) -> AsyncIterator[
 def _parts(
     config: Config, store: Database, admission: Admission, scorer: Scorer, metrics: WorkerMetrics
 ) -> Iterator[Part]:
+    """Each is imported only if it is used, to keep an idle worker small."""
     if scorer.normalizer.methods:
+        from rollout_worker.parts.normalizing import Normalizing
+
         yield Normalizing(scorer.normalizer, store, metrics)
     if config.ensembles:
+        from rollout_worker.parts.agreement import Agreement
+
         yield Agreement(config, store, metrics)
     if config.health:
+        from rollout_worker.parts.health import Health
+
         yield Health(config.health, store, metrics)
     if config.scoring.drop_zero_variance:
+        from rollout_worker.parts.filtering import Filtering
+
         yield Filtering(store, metrics)
     if config.tasks:
+        from rollout_worker.parts.feed.part import Feed
+
         yield Feed(config, store, admission, metrics)
     if config.push:  # ahead of the run log, because it can still deliver a group as it stops
+        from rollout_worker.parts.push.part import Push
+
         yield Push(config, store, metrics)
     if config.run_log:
+        from rollout_worker.parts.run_log.part import RunLog
+
         yield RunLog(config, store, metrics)
 
 

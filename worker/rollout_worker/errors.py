@@ -48,7 +48,7 @@ def explain(error: ValidationError, model: type[BaseModel]) -> tuple[str | None,
     """Return the dotted field and a message for one problem. A misspelt key explains most others."""
     problems = error.errors(include_url=False, include_input=False)
     problem = next((item for item in problems if item["type"] == "extra_forbidden"), problems[0])
-    path = problem["loc"]
+    path = [part for part in problem["loc"] if part != "[key]"]
     field = ".".join(str(part)[:100] for part in path) or None
     if problem["type"] == "extra_forbidden":
         text = f"unknown key; {suggest(str(path[-1]), _keys_at(model, path[:-1]))}"
@@ -56,6 +56,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> tuple[str | None,
         text = "must be a table of keys and values"
     else:
         text = problem["msg"].removeprefix("Value error, ")
+    if problem["loc"][-1:] == ("[key]",):
+        text = f"as a name, it {text.removeprefix('String ').removeprefix('Input ')}"
     return field, f"{field}: {text}" if field else text
 
 

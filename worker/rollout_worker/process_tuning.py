@@ -1,6 +1,7 @@
 """Settings for a process that runs many rollouts: its limit on open files, and its garbage collector."""
 
 import contextlib
+import ctypes
 import gc
 import resource
 
@@ -36,3 +37,6 @@ def tune_garbage_collector() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    # Parsing a tokenizer frees tens of MB, which glibc would keep from the system.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

@@ -1,5 +1,6 @@
 """The kinds of value that config keys take, and what every section has in common."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -40,13 +41,24 @@ def _plain_http(url: str) -> str:
     return parts.geturl()
 
 
+def matching(pattern: str, rule: str) -> AfterValidator:
+    """In place of pydantic's `pattern`, which takes 7 MB for each count of Unicode letters."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
 HttpUrl = Annotated[str, AfterValidator(_plain_http)]
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]
 Target = Annotated[str, AfterValidator(_target)]
 ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-PluginName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+PluginName = Annotated[str, matching(r"[\w.-]{1,64}", "1 to 64 letters, digits or any of _.-")]
 
 
 class Section(BaseModel):

@@ -190,7 +190,7 @@ def test_a_new_process_has_the_last_weights_or_does_not_take_their_label(model, 
     elif fate == "overwritten":
         save(checkpoint, load_file(folders["1"] / "model.safetensors") | {NORM: torch.ones(64).half()})
     elif fate == "of a newer format":
-        note.write_text(json.dumps(json.loads(note.read_text()) | {"version": 2}))
+        note.write_text(json.dumps(json.loads(note.read_text()) | {"format_version": 2}))
 
     network = load_model(str(folders["0"]), None, None).network
     assert Weights(network, "tiny", note).label == {"kept": "7", "of another model": "default"}.get(fate, "0")

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Note(msgspec.Struct, frozen=True):
-    version: Literal[1]
+    format_version: Literal[1]
     source: str
     # vLLM's label for the weights that it started with.
     label: str = "default"

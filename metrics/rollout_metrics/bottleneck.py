@@ -7,7 +7,7 @@ requests fills it: what matters is the stage that the queued groups are waiting 
 import math
 from typing import NamedTuple
 
-from rollout_metrics.usage import Setup, Usage, Watch
+from rollout_metrics.usage import LAG_PROBE_S, Setup, Usage, Watch
 
 IDLE_AFTER_S = 60
 _MOSTLY = 0.5
@@ -18,8 +18,7 @@ _LEAST_S = 3
 _LEAST_SETTLED_GROUPS = 8
 # A server that gives each call this much is taken to have room for more calls.
 _BRISK_TOKENS_PER_S = 20
-# The loop's delays are those of a sleep of this length. They matter if they could explain a rollout's time.
-_LAG_PROBE_S = 0.1
+# The loop's delays matter if this many of them could explain a rollout's time.
 _WAKES_A_ROLLOUT = 20
 _WASTE = {
     "failed": (None, "failed; each one's reason is in its record and in the log"),
@@ -137,7 +136,7 @@ def _event_loop(watch: Watch, work_s: float) -> Bottleneck | None:
         )
         return Bottleneck("event_loop", None, "executor.kind", sentence)
     late = watch.share(watch.loop_late_s)
-    delay_s = _LAG_PROBE_S * late / (1 - late) if late < 1 else math.inf
+    delay_s = LAG_PROBE_S * late / (1 - late) if late < 1 else math.inf
     if late >= _MOSTLY and watch.loop_late_s >= _LEAST_S and _WAKES_A_ROLLOUT * delay_s >= work_s:
         sentence = (
             f"The worker's event loop was held up {late:.0%} of the time, which delays every stage; set "

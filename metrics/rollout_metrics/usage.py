@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from rollout_schemas.records import UNKNOWN_TOOL, RolloutGroup
 
+# The event loop's delays are measured on a sleep of this length.
+LAG_PROBE_S = 0.1
 _REWARD_TIME = "scoring_time_ms/"
 # A file's names are not bounded by a config.
 _MAX_NAMES = 256

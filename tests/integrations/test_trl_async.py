@@ -201,9 +201,8 @@ async def test_a_feed_group_that_is_too_old_for_the_trainer_runs_again(start_fee
 
 
 async def test_training_goes_on_across_a_restart_of_the_worker(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(
-        "rollout_worker.integrations.trl.buffer._LEASE_TTL_S", 0.2
-    )  # so that leases run out meanwhile
+    # So that leases run out meanwhile.
+    monkeypatch.setattr("rollout_worker.integrations.trl.buffer._LEASE_TTL_S", 0.2)
     path, loop = write_config(tmp_path, [server], server={"port": free_port()}), asyncio.get_running_loop()
     is_at_step_2, is_back = asyncio.Event(), asyncio.Event()
 

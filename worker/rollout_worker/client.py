@@ -36,7 +36,7 @@ __all__ = ["AsyncClient", "Client", "WorkerError"]
 T = TypeVar("T")
 Request = GroupRequest | Mapping[str, Any]
 
-_DEFAULT_URL = "http://127.0.0.1:8100"
+DEFAULT_URL = "http://127.0.0.1:8100"
 _RETRY_DELAY_S = 0.5
 # A caller who waits for a group has no deadline of its own, but the worker gives each rollout one.
 _UNLIMITED_S = 30 * 86400.0
@@ -192,7 +192,7 @@ class Client:
 
     def __init__(
         self,
-        url: str = _DEFAULT_URL,
+        url: str = DEFAULT_URL,
         *,
         api_key: str | None = None,
         timeout_s: float = 60,
@@ -294,7 +294,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        url: str = _DEFAULT_URL,
+        url: str = DEFAULT_URL,
         *,
         api_key: str | None = None,
         timeout_s: float = 60,

@@ -1,4 +1,4 @@
-"""What the model servers' and the remote rewards' HTTP clients have in common."""
+"""What the worker's HTTP clients have in common."""
 
 import email.utils
 import json
@@ -7,13 +7,13 @@ import time
 import aiohttp
 
 # uvicorn, and so vLLM, closes a connection that has been idle for 5 s. Letting go first avoids a race.
-_KEEP_ALIVE_S = 4
+KEEP_ALIVE_S = 4
 
 
 def open_session() -> aiohttp.ClientSession:
     """It has no limit on connections or time: callers set their own."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
     )

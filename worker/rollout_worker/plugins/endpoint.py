@@ -118,27 +118,32 @@ class Endpoint:
     async def _attempt(self, body: bytes) -> bytes:
         if self._session is None:
             raise PluginFailure("the worker is stopping")
-        payload = bytearray()
         try:
             # A redirect would take the transcripts to an address that the config does not name.
             async with self._session.post(
                 self._options.url, data=body, headers=self._headers, allow_redirects=False
             ) as response:
-                async for chunk in response.content.iter_any():
-                    payload += chunk
-                    if len(payload) > _MAX_REPLY_BYTES:
-                        raise PluginFailure(f"the reply is over {_MAX_REPLY_BYTES // 2**20} MiB")
+                payload = await read_reply(response, _MAX_REPLY_BYTES)
         except (aiohttp.ClientError, OSError, UnicodeError) as error:  # the last is from a bad host name
             raise _Unavailable(f"no answer: {self.quote(str(error) or type(error).__name__)}") from None
         reason = ""
         if response.status != 200:
-            reason = f"HTTP {response.status}: {self.quote(complaint_in(bytes(payload)))}".removesuffix(": ")
+            reason = f"HTTP {response.status}: {self.quote(complaint_in(payload))}".removesuffix(": ")
         if response.status in (408, 429) or response.status >= 500:
             raise _Unavailable(reason, retry_after_s(response))
         self._unanswered_in_a_row = 0
         if reason:
             raise PluginFailure(reason)
-        return bytes(payload)
+        return payload
+
+
+async def read_reply(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+    payload = bytearray()
+    async for chunk in response.content.iter_any():
+        payload += chunk
+        if len(payload) > max_bytes:
+            raise PluginFailure(f"the reply is over {max_bytes // 2**20} MiB")
+    return bytes(payload)
 
 
 def _encoded(body: object) -> bytes:

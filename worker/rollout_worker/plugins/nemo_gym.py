@@ -21,6 +21,7 @@ from rollout_worker.config.values import HttpUrl, Section
 from rollout_worker.http_calls import complaint_in, open_session
 from rollout_worker.integrations.nemo_gym import PARAMS_KEY, Json, response_of, tools_of
 from rollout_worker.logs import Redactor
+from rollout_worker.plugins.endpoint import read_reply
 from rollout_worker.plugins.environments import as_metrics
 from rollout_worker.plugins.nemo_gym_tools import tool_schemas
 from rollout_worker.plugins.outcomes import PluginFailure, PluginTimeout, Score, as_score, as_text, describe
@@ -70,26 +71,23 @@ class ResourcesServer:
         headers = {"Content-Type": "application/json"}
         if cookies:
             headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())
-        url, data, payload = f"{self._url}/{route}", msgspec.json.encode(body), bytearray()
+        url, data = f"{self._url}/{route}", msgspec.json.encode(body)
         try:
             async with (
                 asyncio.timeout(self._timeout_s),
                 self._http.post(url, data=data, headers=headers, allow_redirects=False) as response,
             ):
-                async for chunk in response.content.iter_any():
-                    payload += chunk
-                    if len(payload) > _MAX_REPLY_BYTES:
-                        raise PluginFailure(f"the reply is over {_MAX_REPLY_BYTES // 2**20} MiB")
+                payload = await read_reply(response, _MAX_REPLY_BYTES)
         except TimeoutError:
             raise PluginTimeout(self._timeout_s) from None
         except (aiohttp.ClientError, OSError, UnicodeError) as error:
             raise PluginFailure(f"no answer: {describe(error)}") from None
         if response.status in _NO_ANSWER_STATUSES:
-            raise PluginFailure(self.complaint(response.status, bytes(payload)))
+            raise PluginFailure(self.complaint(response.status, payload))
         for header in response.headers.getall("Set-Cookie", ()):
             name, _, value = header.partition(";")[0].strip().partition("=")
             cookies[name] = value
-        return response.status, bytes(payload)
+        return response.status, payload
 
     def complaint(self, status: int, payload: bytes) -> str:
         return f"HTTP {status}: {self.redact(complaint_in(payload))[:_MAX_QUOTE_CHARS]}".removesuffix(": ")

@@ -5,6 +5,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -17,6 +18,13 @@ from rollout_worker.store.migrations import readable_version
 from rollout_worker.text_files import open_text
 
 
+class _Versioned(Protocol):
+    format_version: int
+
+
+G = TypeVar("G", bound=_Versioned)
+
+
 def finished_groups(source: Path) -> Iterator[RolloutGroup]:
     if source.is_dir():
         return _in_store(source / FILE_NAME)
@@ -25,10 +33,8 @@ def finished_groups(source: Path) -> Iterator[RolloutGroup]:
 
 def _in_store(path: Path) -> Iterator[RolloutGroup]:
     """One short read for each group, because a long one would keep the worker's log from being reused."""
-    if not path.is_file():
-        raise SetupError(f"{path.parent} holds no {path.name}; name a server.data_dir or a JSONL file")
     try:
-        with contextlib.closing(sqlite3.connect(_read_only_uri(path), uri=True)) as connection:
+        with contextlib.closing(sqlite3.connect(read_only_uri(path), uri=True)) as connection:
             readable_version(connection, path)
             seq, (last,) = 0, connection.execute("SELECT max(seq) FROM results").fetchone()
             while rows := connection.execute(
@@ -42,8 +48,10 @@ def _in_store(path: Path) -> Iterator[RolloutGroup]:
         raise SetupError(f"{path} cannot be read: {error}") from None
 
 
-def _read_only_uri(path: Path) -> str:
+def read_only_uri(path: Path) -> str:
     """To share a store, SQLite makes files beside it. It cannot in a read-only copy, and need not."""
+    if not path.is_file():
+        raise SetupError(f"{path.parent} holds no {path.name}; name a server.data_dir or a JSONL file")
     is_archived = not os.access(path.parent, os.W_OK) and not path.with_name(f"{path.name}-wal").exists()
     return f"{path.absolute().as_uri()}?{'immutable=1' if is_archived else 'mode=ro'}"
 
@@ -51,14 +59,16 @@ def _read_only_uri(path: Path) -> str:
 def _in_lines(path: Path) -> Iterator[RolloutGroup]:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if not (text := line.strip().removeprefix("\ufeff")):
-                continue
-            try:
-                group = from_json(text, RolloutGroup)
-            except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
-                raise SetupError(f"{path}:{number}: not a group as `run` writes it: {error}") from None
-            if group.format_version > FORMAT_VERSION:
-                raise SetupError(
-                    f"{path}:{number}: format version {group.format_version} needs a newer release"
-                )
-            yield group
+            if text := line.strip().removeprefix("\ufeff"):
+                yield group_in_line(text, RolloutGroup, f"{path}:{number}")
+
+
+def group_in_line(text: str | bytes, kind: type[G], place: str) -> G:
+    """`kind` is `RolloutGroup`, or a struct with some of its fields. Raises `SetupError`."""
+    try:
+        group = from_json(text, kind)
+    except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise SetupError(f"{place}: not a group as `run` writes it: {error}") from None
+    if group.format_version > FORMAT_VERSION:
+        raise SetupError(f"{place}: format version {group.format_version} needs a newer release")
+    return group

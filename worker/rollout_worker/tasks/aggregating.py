@@ -13,11 +13,10 @@ from rollout_worker.tasks import cells
 from rollout_worker.tasks.reading import read_rows
 from rollout_worker.tasks.rows import (
     NEMO_GYM_COLUMN,
-    USUAL_PROMPT_COLUMNS,
     BadRow,
     NumberedRows,
     Row,
-    plain_name,
+    prompt_names,
     without_nulls,
 )
 
@@ -37,24 +36,20 @@ def aggregate_file(path: Path, prompt_column: str | None = None) -> dict[str, An
 
 
 def aggregate_rows(rows: Iterable[Row], prompt_column: str | None = None) -> dict[str, Any]:
-    aggregates, prompt_names = Aggregates(), _prompt_names(prompt_column)
+    aggregates, names = Aggregates(), prompt_names(prompt_column)
     for row in rows:
         if isinstance(row.get(NEMO_GYM_COLUMN), str):
             row = {**row, NEMO_GYM_COLUMN: _unless_unreadable(cells.structured, row[NEMO_GYM_COLUMN])}
-        aggregates.add(row, _request_of(row, prompt_names))
+        aggregates.add(row, _request_of(row, names))
     return aggregates.report()
 
 
-def _prompt_names(prompt_column: str | None) -> list[str]:
-    return [prompt_column, plain_name(prompt_column)] if prompt_column else ["prompt", *USUAL_PROMPT_COLUMNS]
-
-
-def _request_of(row: Row, prompt_names: list[str]) -> Row | None:
+def _request_of(row: Row, names: list[str]) -> Row | None:
     """A row that the worker would refuse still counts, with what can be read of it."""
     if isinstance(params := row.get(NEMO_GYM_COLUMN), dict):
         return params
     columns = {name.strip().lower(): value for name, value in row.items()} | row
-    prompt = next((columns[name] for name in prompt_names if columns.get(name) is not None), None)
+    prompt = next((columns[name] for name in names if columns.get(name) is not None), None)
     if prompt is None:
         return None
     sampling = _unless_unreadable(cells.structured, row.get("sampling"))
@@ -71,9 +66,9 @@ def _request_of(row: Row, prompt_names: list[str]) -> Row | None:
 
 def typed_cells(prompt_column: str | None, rows: NumberedRows) -> NumberedRows:
     """A table's cells as the values that they spell. A prompt stays text, even if it is `42`."""
-    prompt_names = _prompt_names(prompt_column)
+    names = prompt_names(prompt_column)
     for line, row in rows:
-        yield line, {name: cell if name in prompt_names else _value_of(cell) for name, cell in row.items()}
+        yield line, {name: cell if name in names else _value_of(cell) for name, cell in row.items()}
 
 
 def _value_of(cell: str | None) -> Any:

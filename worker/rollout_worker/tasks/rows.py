@@ -22,6 +22,11 @@ class BadRow(Exception):
         self.line = line
 
 
+def prompt_names(prompt_column: str | None) -> list[str]:
+    """The columns to look for a prompt in, the likeliest first."""
+    return [prompt_column, plain_name(prompt_column)] if prompt_column else ["prompt", *USUAL_PROMPT_COLUMNS]
+
+
 def plain_name(column: str) -> str:
     """` Task ID ` is `task_id`."""
     return "_".join(re.findall(r"[^\s\ufeff\u200b-]+", column.lower()))

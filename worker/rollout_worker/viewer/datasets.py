@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from rollout_schemas import RolloutGroup, to_json
-from rollout_worker.tasks.rows import Row
+from rollout_worker.tasks.rows import NEMO_GYM_COLUMN, Row
 from rollout_worker.viewer.row_file import Line, RowFile
 from rollout_worker.viewer.store_source import StoreSource
 from rollout_worker.viewer.transcripts import EXCERPT_CHARS, conversation_in, excerpt
@@ -93,7 +93,7 @@ def _flat(row: Row) -> Iterator[tuple[str, Any]]:
         yield "metrics.reward_mean", row["metrics"].get("reward_mean")
     else:
         for name, table in row.items():
-            if isinstance(table, dict) and name not in ("responses_create_params", "response"):
+            if isinstance(table, dict) and name not in (NEMO_GYM_COLUMN, "response"):
                 yield from ((f"{name}.{key}", value) for key, value in table.items())
 
 

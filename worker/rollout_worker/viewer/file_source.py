@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from rollout_schemas import RolloutGroup, from_json
-from rollout_schemas.records import FORMAT_VERSION
-from rollout_worker.errors import Refusal
+from rollout_worker.errors import Refusal, SetupError
+from rollout_worker.store.reading import group_in_line
 from rollout_worker.viewer.group_list import GroupList
 from rollout_worker.viewer.row_file import Line, RowFile, left_out
 from rollout_worker.viewer.summaries import GroupOutline
@@ -79,13 +79,7 @@ class FileSource:
                 continue  # `catch_up` tells of it
 
     def _decoded(self, line: Line, kind: type[G]) -> G:
-        place = f"{self._rows.path.name}:{line.number}"
         try:
-            group = from_json(line.text, kind)
-        except (ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
-            raise Refusal("invalid_request", f"{place}: not a group as `run` writes it: {error}") from None
-        if group.format_version > FORMAT_VERSION:
-            raise Refusal(
-                "invalid_request", f"{place}: format version {group.format_version} needs a newer release"
-            )
-        return group
+            return group_in_line(line.text, kind, f"{self._rows.path.name}:{line.number}")
+        except SetupError as error:
+            raise Refusal("invalid_request", str(error)) from None

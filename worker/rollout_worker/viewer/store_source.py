@@ -3,7 +3,6 @@
 Each read is a short statement of its own, because a long one would keep the worker's log from being reused.
 """
 
-import os
 import sqlite3
 import time
 from array import array
@@ -16,10 +15,11 @@ import msgspec
 
 from rollout_schemas import RolloutGroup, from_msgpack
 from rollout_schemas.records import Message
-from rollout_worker.errors import Refusal, SetupError
+from rollout_worker.errors import Refusal
 from rollout_worker.store.database import FILE_NAME
 from rollout_worker.store.groups import StoredGroup
 from rollout_worker.store.migrations import readable_version
+from rollout_worker.store.reading import read_only_uri
 from rollout_worker.viewer.group_list import GroupList
 from rollout_worker.viewer.summaries import CompletionOutline, Figures, GroupOutline, raw_reward_of
 from rollout_worker.viewer.trends import reward_trend, token_rate_trend
@@ -41,11 +41,7 @@ class _SpecOutline(msgspec.Struct):
 class StoreSource:
     def __init__(self, folder: Path) -> None:
         path = folder / FILE_NAME
-        if not path.is_file():
-            raise SetupError(f"{folder} holds no {FILE_NAME}; name a server.data_dir or a JSONL file")
-        # Even a reader makes SQLite's log files. Where it cannot, and there are none, no worker is running.
-        is_archived = not os.access(folder, os.W_OK) and not path.with_name(f"{FILE_NAME}-wal").exists()
-        self._address = f"{path.as_uri()}?{'immutable=1' if is_archived else 'mode=ro'}"
+        self._address = read_only_uri(path)
         self._store = sqlite3.connect(self._address, isolation_level=None, uri=True)
         readable_version(self._store, path)
         self._seen_version: int | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollout_schemas.records import Message
 from rollout_worker.tasks.nemo_gym import request_fields
-from rollout_worker.tasks.rows import NEMO_GYM_COLUMN, USUAL_PROMPT_COLUMNS, Row, plain_name
+from rollout_worker.tasks.rows import NEMO_GYM_COLUMN, Row, plain_name, prompt_names
 
 EXCERPT_CHARS = 200
 
@@ -18,8 +18,7 @@ def conversation_in(row: Row, prompt_column: str | None) -> list[Message]:
         return _from_responses_api(row[NEMO_GYM_COLUMN]) + _from_responses_api({"input": output})
     chats = {name: value for name, value in row.items() if _is_chat(value)}
     texts = {plain_name(name): value for name, value in row.items() if isinstance(value, str)}
-    names = [plain_name(prompt_column)] if prompt_column else ["prompt", *USUAL_PROMPT_COLUMNS]
-    question = next((texts[name] for name in names if name in texts), None)
+    question = next((texts[name] for name in prompt_names(prompt_column) if name in texts), None)
     prompt = chats.get("prompt", [] if question is None else [{"role": "user", "content": question}])
     rest = chats.get("completion", chats.get("messages", []))
     messages: list[Message] = rest if rest[: len(prompt)] == prompt else prompt + rest

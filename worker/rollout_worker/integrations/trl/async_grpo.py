@@ -6,11 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollout_worker.client import Client, WorkerError
-from rollout_worker.integrations.trl.buffer import Buffer, Sample
+from rollout_worker.client import DEFAULT_URL, Client, WorkerError
+from rollout_worker.integrations.trl.buffer import Buffer
 from rollout_worker.integrations.trl.figures import Figures
 from rollout_worker.integrations.trl.journal import Journal
 from rollout_worker.integrations.trl.requests import checked_fields, request_for_row, shared_fields
+from rollout_worker.integrations.trl.samples import Sample
 from rollout_worker.integrations.trl.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class AsyncGRPORollouts:
     `worker` is a URL or a `Client`. `fields` go into each request that is made of a row.
     """
 
-    def __init__(self, worker: str | Client = "http://127.0.0.1:8100", **fields: Any) -> None:
+    def __init__(self, worker: str | Client = DEFAULT_URL, **fields: Any) -> None:
         self._client = Client(worker) if isinstance(worker, str) else worker
         self._fields = checked_fields(fields)
         self._trainer: Any = None

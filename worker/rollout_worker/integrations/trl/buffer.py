@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_schemas import RolloutGroup, RolloutSample, to_samples
-from rollout_schemas.records import Float32Array, Int32Array, Message
 from rollout_worker.client import Client, WorkerError
 from rollout_worker.integrations.trl.figures import Figures
 from rollout_worker.integrations.trl.journal import Journal
 from rollout_worker.integrations.trl.requests import Request, request_to_repeat, require_token_ids
+from rollout_worker.integrations.trl.samples import Sample, for_trl
 from rollout_worker.integrations.trl.tasks import ID_PREFIX, Tasks
 
 logger = logging.getLogger(__name__)
@@ -31,22 +31,6 @@ logger = logging.getLogger(__name__)
 _LEASE_TTL_S = 120.0
 _LEASE_WAIT_S = 1.0
 _LOSSES_TO_STARVE = 16
-
-
-@dataclass(eq=False)
-class Sample:
-    """The attributes of TRL's own `RolloutSample`."""
-
-    prompt: list[Message]
-    completion: list[Message]
-    input_ids: Int32Array
-    completion_mask: Int32Array
-    old_log_probs: Float32Array
-    advantage: float
-    model_version: int
-    group_id: int
-    metrics: dict[str, float]
-    enqueued_at: float | None = None  # a group does not say when it became ready
 
 
 @dataclass(eq=False)
@@ -217,7 +201,7 @@ class Buffer:
             self._refuse(loan)
             return
         number = next(self._numbers)
-        loan.unread.extend(_for_trl(sample, group, number) for sample in samples)
+        loan.unread.extend(for_trl(sample, group, number) for sample in samples)
         self._in_training.append(loan)
         self._group_size, self._losses = len(samples), 0
 
@@ -290,20 +274,3 @@ def _unless_gone() -> Iterator[None]:
 
 def _coming(stats: dict[str, Any]) -> int:
     return sum(stats["pending_groups"][status] for status in ("queued", "running", "ready"))
-
-
-def _for_trl(sample: RolloutSample, group: RolloutGroup, number: int) -> Sample:
-    completion = group.completions[sample.completion_index]
-    assert sample.advantage is not None
-    return Sample(
-        prompt=completion.prompt or group.prompt,
-        completion=completion.messages,
-        input_ids=sample.input_ids,
-        completion_mask=sample.completion_mask,
-        old_log_probs=sample.old_log_probs,
-        advantage=sample.advantage,
-        model_version=sample.model_version,
-        group_id=number,
-        # TRL averages these within a batch first, which would spoil a count.
-        metrics={key: sample.metrics[key] for key in ("reward", "reward_std") if key in sample.metrics},
-    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollout_schemas import RolloutGroup, RolloutSample, to_samples
-from rollout_worker.client import Client
+from rollout_worker.client import DEFAULT_URL, Client
 from rollout_worker.integrations.trl.figures import Figures
 from rollout_worker.integrations.trl.requests import (
     Request,
@@ -30,7 +30,7 @@ class GRPORollouts:
 
     def __init__(
         self,
-        worker: str | Client = "http://127.0.0.1:8100",
+        worker: str | Client = DEFAULT_URL,
         *,
         send_weights: Callable[[Any], object] | None = None,
         **fields: Any,

@@ -19,12 +19,12 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from rollout_worker.config.mcp import McpConfig
+from rollout_worker.http_calls import KEEP_ALIVE_S
 from rollout_worker.plugins.outcomes import PluginFailure, describe
 
 # `npx`, `uvx` and `docker run` may have to download the server first.
 START_TIMEOUT_S = 120
 _RETRY_PAUSE_S = 0.5
-_KEEP_ALIVE_S = 4
 _MAX_EVENT_BYTES = 64 * 2**20
 _KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -134,7 +134,7 @@ class Connection:
             httpx2.AsyncClient(
                 headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else None,
                 timeout=None,  # each call has its own deadline
-                limits=httpx2.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_S),
+                limits=httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE_S),
                 trust_env=False,
             ) as http,
             streamable_http_client(

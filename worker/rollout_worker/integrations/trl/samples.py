@@ -1,0 +1,39 @@
+"""A sample in the form that an `AsyncGRPOTrainer` reads."""
+
+from dataclasses import dataclass
+
+from rollout_schemas import RolloutGroup, RolloutSample
+from rollout_schemas.records import Float32Array, Int32Array, Message
+
+
+@dataclass(eq=False)
+class Sample:
+    """The attributes of TRL's own `RolloutSample`."""
+
+    prompt: list[Message]
+    completion: list[Message]
+    input_ids: Int32Array
+    completion_mask: Int32Array
+    old_log_probs: Float32Array
+    advantage: float
+    model_version: int
+    group_id: int
+    metrics: dict[str, float]
+    enqueued_at: float | None = None  # a group does not say when it became ready
+
+
+def for_trl(sample: RolloutSample, group: RolloutGroup, number: int) -> Sample:
+    completion = group.completions[sample.completion_index]
+    assert sample.advantage is not None
+    return Sample(
+        prompt=completion.prompt or group.prompt,
+        completion=completion.messages,
+        input_ids=sample.input_ids,
+        completion_mask=sample.completion_mask,
+        old_log_probs=sample.old_log_probs,
+        advantage=sample.advantage,
+        model_version=sample.model_version,
+        group_id=number,
+        # TRL averages these within a batch first, which would spoil a count.
+        metrics={key: sample.metrics[key] for key in ("reward", "reward_std") if key in sample.metrics},
+    )

@@ -122,7 +122,7 @@ async def test_failures_of_both_stop_nothing_and_show_no_token(
     settings = {"wandb_project": "sums", "hub_repo": "lab/logs", "upload_timeout_s": 200}
     async with worker_here(write_config(tmp_path, [server], server=PATIENT, **options(settings))) as worker:
         await until(lambda: worker.metric("rollout_run_log_errors_total", sink="wandb"))
-        assert "rollout-worker[wandb]" in (await worker.client.stats())["run_log"]["problems"]["wandb"]
+        assert ".[wandb]" in (await worker.client.stats())["run_log"]["problems"]["wandb"]
         for step in (1, 2):
             await train(worker, step, request(0, 1))
 

@@ -15,8 +15,8 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.samples import Sample
 from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.samples import Sample
 
 from rollout_metrics.calls import Payload
 from rollout_metrics.channels import Channel

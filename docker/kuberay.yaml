@@ -27,6 +27,8 @@ spec:
               - &token
                 name: RAY_AUTH_TOKEN
                 valueFrom: {secretKeyRef: {name: rollout-keys, key: ray-token}}
+            lifecycle:
+              preStop: {exec: {command: [sleep, "30"]}}  # Ray must outlast the coordinator's orderly stop
             # KubeRay's own probes ask Ray's dashboard, which the image does not have.
             livenessProbe: &raylet-listens
               tcpSocket: {port: 6380}

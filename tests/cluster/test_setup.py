@@ -45,16 +45,17 @@ def test_an_actor_finds_the_files_in_its_own_folder_and_gets_only_the_keys_it_us
         tmp_path / "project",
         executor=CLUSTER,
         server={"api_key": "the-trainers-key"},
-        model={"chat_template": "../mine.jinja"},
+        model={"name": f"{tmp_path}/project/weights", "chat_template": "../mine.jinja"},
         backends=[BACKENDS[0] | {"api_key": "the-servers-key"}],
-        tools=ADD | {"far": {"target": f"{tmp_path}/project-2/far.py:far"}},
+        tools=ADD | {"far": {"target": "../project-2/far.py:far"}, "named": {"target": "a.b:c"}},
     )
     (tmp_path / "node").mkdir()
     monkeypatch.chdir(tmp_path / "node")
 
     with unpacked(pack(config, config.backends), slots=3) as theirs:
         assert theirs.tools["add"].target == f"{tmp_path}/node/code_under_test.py:add"
-        assert theirs.tools["far"] == config.tools["far"]
+        assert theirs.tools["far"].target == f"{tmp_path}/project-2/far.py:far"
+        assert (theirs.tools["named"].target, theirs.model.name) == ("a.b:c", config.model.name)
         assert theirs.model.chat_template.read_text() == "a template"
         ours, copy = (Path(one.model.tokenizer, "tokenizer.json") for one in (config, theirs))
         assert copy != ours
@@ -66,8 +67,20 @@ def test_the_folder_is_shipped_only_for_code_and_without_its_data(tmp_path):
     tasks = {"all": {"path": "sets/all [v2].jsonl"}}
     with_code = runtime_env_of(config_of(tmp_path, executor=CLUSTER, tasks=tasks))
     assert with_code["working_dir"] == str(tmp_path)
-    assert {"/rollout-data", r"/sets/all \[v2\].jsonl"} <= {*with_code["excludes"]}
+    assert {"/worker.toml", "/rollout-data", r"/sets/all \[v2\].jsonl"} <= {*with_code["excludes"]}
     assert runtime_env_of(config_of(tmp_path, executor=CLUSTER, rewards={"one": {"builtin": "math"}})) == {}
+
+
+def test_a_file_that_would_hide_a_standard_module_on_the_nodes_is_named(tmp_path):
+    (tmp_path / "random.py").touch()
+    with pytest.raises(SetupError, match=r"random\.py would hide"):
+        runtime_env_of(config_of(tmp_path, executor=CLUSTER))
+
+
+def test_actors_that_inherit_the_workers_environment_can_redact_its_key(tmp_path):
+    config = config_of(tmp_path, executor={"kind": "ray"}, server={"api_key": "the-trainers-key"})
+    with unpacked(pack(config, config.backends), slots=1) as theirs:
+        assert theirs.secrets == ["the-trainers-key"]
 
 
 def test_a_private_ray_does_not_ask_which_cloud_it_is_in(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ from tests.support.ray_cluster import kill, processes_of, ray_cluster
 pytestmark = pytest.mark.peers
 
 CODE = """
-import json, os, time
+import json, os, pathlib, time
 
 async def where() -> str:
     "Say where this runs."
@@ -41,6 +41,7 @@ async def crash() -> str:
 
 async def block() -> str:
     "Block the event loop."
+    pathlib.Path(__file__).with_name("blocked").touch()
     time.sleep(600)
 """
 TOOLS = {name: target(name, timeout_s=600) for name in ("where", "crash", "block")}
@@ -219,7 +220,7 @@ async def test_a_group_that_kills_or_blocks_its_actor_is_given_up_and_spares_the
             return tool_call("crash")
         if "beside" in ask.text:
             return await hang() if sum("beside" in one.text for one in server.asks) == 1 else "hello"
-        is_first = sum("stall" in one.text for one in server.asks) == 1
+        is_first = "stall" in ask.text and not (tmp_path / "blocked").exists()
         return tool_call("block") if is_first else "hello"
 
     server.script = script
@@ -234,8 +235,57 @@ async def test_a_group_that_kills_or_blocks_its_actor_is_given_up_and_spares_the
         assert (poison.status, "server.max_attempts" in poison.reason) == ("failed", True)
         assert beside.status == "delivered"
         assert spans_of(beside.completions[0].turns[0])[0][2] == 3  # a new actor knows the policy
-        assert (await worker.roll_out("stall", n=1)).status == "delivered"
+
+        ready = await worker.reaches(await worker.submit(), "ready")
+        stalled = await worker.submit("stall", n=1)
+        await until((tmp_path / "blocked").exists)
+        rollback = asyncio.create_task(worker.client.set_policy(2))
+        await worker.reaches(ready.group_id, "stale")
+        assert not rollback.done()  # it waits for the actor, but the store does not
+        await rollback
+        assert spans_of((await worker.reaches(stalled, "ready")).completions[0].turns[0])[0][2] == 2
         assert "it was silent for 8 s" in worker.log()
+
+
+async def test_actors_that_die_one_after_another_cost_their_groups_one_attempt(tmp_path, server, cluster):
+    server.script = gate = Gate(asks_where)
+    executor = on(cluster, ship_folder=False)
+    path = write_config(tmp_path, [server], CODE, tools=TOOLS, executor=executor, server={"max_attempts": 2})
+    async with worker_process(path) as worker:
+        await actors_are(worker, up=2)
+        group_id = await worker.submit()
+        await until(lambda: server.open_requests == 2)
+        actors = [
+            one for one in processes_of(cluster.head_node) if "ExecutorActor" in " ".join(one.cmdline())
+        ]
+        port = server.asks[0].request.transport.get_extra_info("peername")[1]
+        busy = next(one for one in actors if port in [link.laddr.port for link in one.net_connections()])
+        (idle,) = set(actors) - {busy}
+        idle.suspend()
+        busy.kill()
+        await actors_are(worker, losses=1)
+        idle.kill()
+        gate.open()
+
+        assert (await worker.reaches(group_id, "ready", "failed")).status == "ready"
+
+
+async def test_an_actor_that_ray_gives_up_on_is_replaced(tmp_path, server, cluster):
+    server.script = asks_where
+    (tmp_path / "modules").mkdir()
+    runtime_env = {"env_vars": {"PYTHONPATH": str(tmp_path / "modules")}}
+    executor = on(cluster, actors=1, ship_folder=False, runtime_env=runtime_env)
+    async with worker_process(
+        write_config(tmp_path, [server], CODE, tools=TOOLS, executor=executor)
+    ) as worker:
+        pid = place_of(await worker.roll_out())["pid"]
+        (broken := tmp_path / "modules/tokenizers.py").write_text("raise OSError('stale file handle')")
+        os.kill(pid, signal.SIGKILL)
+        await until(lambda: "cannot start" in worker.log(), timeout_s=120)
+        assert (await worker.http.get("/readyz")).status_code == 503
+        broken.unlink()
+
+        assert (await worker.roll_out()).status == "delivered"
 
 
 async def test_code_that_an_actor_cannot_load_is_told_as_without_ray(tmp_path, server, cluster):

@@ -47,12 +47,13 @@ class ExecutorActor:
             logger.warning("%s", shortage)
         try:
             with unpacked(setup, slots) as config:
+                recorder.redact = Redactor(config.secrets)
                 opening = LocalExecutor.open(config, contextlib.nullcontext(setup.backends), recorder)
                 executor = await self._stack.enter_async_context(opening)
         except SetupError as error:
             return str(error)
         loop_lag_s = self._stack.enter_context(watching_loop_lag(recorder))
-        self._sessions[session] = _Session(executor, recorder, loop_lag_s, Redactor(config.secrets))
+        self._sessions[session] = _Session(executor, recorder, loop_lag_s)
         self._stack.push_async_callback(self._sessions[session].stop)
         tune_garbage_collector()
         return to_msgpack(executor.catalog)
@@ -69,15 +70,8 @@ class ExecutorActor:
 
 
 class _Session:
-    def __init__(
-        self, executor: LocalExecutor, recorder: Recorder, loop_lag_s: Callable[[], float], redact: Redactor
-    ) -> None:
-        self._executor, self._recorder, self._loop_lag_s, self._redact = (
-            executor,
-            recorder,
-            loop_lag_s,
-            redact,
-        )
+    def __init__(self, executor: LocalExecutor, recorder: Recorder, loop_lag_s: Callable[[], float]) -> None:
+        self._executor, self._recorder, self._loop_lag_s = executor, recorder, loop_lag_s
         self._runs: dict[str, GroupRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._reported: dict[str, Progress] = {}
@@ -123,7 +117,7 @@ class _Session:
             await completing
         except Exception as error:
             logger.exception("group %r failed unexpectedly", run.spec.group_id)
-            run.stop("failed", self._redact(f"internal error: {describe(error)}"))
+            run.stop("failed", self._recorder.redact(f"internal error: {describe(error)}"))
         durations_s = run.generation_s, run.scoring_wait_s, run.scoring_s, run.reward_s
         outcome = Outcome(run.completions, run.scores, *durations_s, run.fate)
         self._ended.append(msgspec.structs.replace(_progress(run), outcome=outcome))

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
 
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas import from_msgpack
 from rollout_worker.backends.policy import PolicyState
 from rollout_worker.cluster.actor import ExecutorActor
-from rollout_worker.cluster.connection import usable_cores
 from rollout_worker.cluster.messages import Events, Setup
 from rollout_worker.cluster.recorder import replay
 from rollout_worker.cluster.session import Session
@@ -33,6 +33,12 @@ _FIRST_RETRY_S = 0.25
 _LONGEST_RETRY_S = 10.0
 
 
+def _usable_cores() -> float:
+    """Ray's count knows a container's quota, but not the cores that this process is pinned to."""
+    cores: float = ray.cluster_resources().get("CPU", 1)
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
 class Actors:
     def __init__(self, config: Config, setup: Setup, metrics: WorkerMetrics) -> None:
         self.sessions: list[Session] = []
@@ -42,8 +48,9 @@ class Actors:
         self._settings, self._setup, self._metrics = config.executor, setup, metrics
         self._resources = {"CPU": 1.0, **config.executor.resources}
         self._max_inflight = config.server.max_inflight
-        fitting = max(1, int(usable_cores() / max(1.0, self._resources["CPU"])))
+        fitting = max(1, int(_usable_cores() / max(1.0, self._resources["CPU"])))
         self.count = min(config.executor.actors or fitting, self._max_inflight)
+        self._handles: list[Any] = []
         self._catalog: asyncio.Future[Catalog] = asyncio.Future()
         self._lost = metrics.counter("actor_losses", "Times that a Ray actor died or stopped answering.")
         metrics.gauge("actors_up", "Ray actors that take groups.").set_function(lambda: len(self.sessions))
@@ -53,8 +60,8 @@ class Actors:
         """Enters when the first actor is ready. The others join as Ray finds room for them."""
         if not self._settings.address:
             self._check_room()
-        actors = [self._create() for _ in range(self.count)]
-        tasks = [asyncio.create_task(self._keep(index, actor)) for index, actor in enumerate(actors)]
+        actors = self._handles = [self._create() for _ in range(self.count)]
+        tasks = [asyncio.create_task(self._keep(index)) for index in range(self.count)]
         try:
             yield await self._first_catalog()
         finally:
@@ -103,22 +110,27 @@ class Actors:
             raise SetupError(f"executor: after {_START_TIMEOUT_S} s, {waiting}")
         return self._catalog.result()
 
-    async def _keep(self, index: int, actor: Any) -> None:
+    async def _keep(self, index: int) -> None:
         name = f"actor {index}"
         slots = self._max_inflight // self.count + (index < self._max_inflight % self.count)
         retry_s = _FIRST_RETRY_S
         for number in itertools.count():
+            actor = self._handles[index]
             try:
-                answer = await actor.open.remote(number, self._setup, slots)
+                async with asyncio.timeout(_START_TIMEOUT_S):
+                    answer = await actor.open.remote(number, self._setup, slots)
                 if isinstance(answer, str):
                     raise SetupError(answer)
-            except (RayError, SetupError) as error:
+            except (RayError, SetupError, TimeoutError) as error:
                 problem = str(error) if isinstance(error, SetupError) else f"{name}: {describe(error)}"
                 if not self._catalog.done():
                     self._catalog.set_exception(SetupError(problem))
                     return
                 if retry_s >= _LONGEST_RETRY_S or not isinstance(error, ActorUnavailableError):
                     logger.warning("%s cannot start: %s", name, problem)
+                if isinstance(error, ActorDiedError | TimeoutError):  # Ray has given it up, or it hangs
+                    ray.kill(actor)
+                    self._handles[index] = self._create()
                 await asyncio.sleep(retry_s)
                 retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
             else:

@@ -23,10 +23,6 @@ _CONNECT_TIMEOUT_S = 10
 _OBJECT_STORE_BYTES = 512 * 2**20
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def private_environment(home: Path) -> dict[str, str]:
     """For a Ray that listens on loopback and talks to nobody else. Set it before Ray is imported.
 
@@ -65,7 +61,6 @@ def connected(config: Config) -> Iterator[None]:
             variables = {"HOME": str(Path.home()), **runtime_env.get("env_vars", {})}
             runtime_env = {**runtime_env, "env_vars": variables}
             options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
-            options["num_cpus"] = usable_cores()
         with _environment_with(environ):
             import ray
 

@@ -5,6 +5,7 @@ A lost attempt's reported tokens stay on the group's account, so that the token 
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -24,6 +25,7 @@ _BEST_FIRST = ("up", "busy", "down")
 class _Usage:
     def __init__(self) -> None:
         self.attempt = Attempt()
+        self.lost_at = 0.0
         self._lost_tokens = 0
 
     @property
@@ -34,7 +36,7 @@ class _Usage:
         return self.attempt.versions
 
     def write_off(self) -> None:
-        self._lost_tokens, self.attempt = self.tokens, Attempt()
+        self._lost_tokens, self.attempt, self.lost_at = self.tokens, Attempt(), time.monotonic()
 
 
 class RayExecutor:
@@ -107,7 +109,9 @@ class RayExecutor:
         return [session for session in ready if session.reaches_a_server] or ready
 
     def _place(self, spec: GroupSpec, usage: _Usage) -> Session | None:
-        if session := max(self._takers(), key=lambda session: session.free_slots, default=None):
+        """A node's actors are missed one by one, so a retry goes only to one that has reported since."""
+        heard = (session for session in self._takers() if session.reported_at > usage.lost_at)
+        if session := max(heard, key=lambda session: session.free_slots, default=None):
             usage.attempt = session.start(spec)
         return session
 

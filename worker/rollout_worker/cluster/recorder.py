@@ -5,6 +5,7 @@ import logging
 from rollout_metrics.calls import Payload
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.cluster.messages import Events
+from rollout_worker.logs import Redactor
 
 _MAX_LOG_LINES = 1000
 
@@ -16,6 +17,7 @@ class Recorder(WorkerMetrics, logging.Handler):
         WorkerMetrics.__init__(self)
         logging.Handler.__init__(self)
         self.measures_payloads = measures_payloads
+        self.redact = Redactor(())
         self._events = Events()
 
     def take(self) -> Events:
@@ -36,7 +38,7 @@ class Recorder(WorkerMetrics, logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(self._events.logs) < _MAX_LOG_LINES:
-            text = self.format(record).encode(errors="replace").decode()
+            text = self.redact(self.format(record)).encode(errors="replace").decode()
             self._events.logs.append((record.name, record.levelno, text))
 
 

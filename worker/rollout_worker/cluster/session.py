@@ -1,6 +1,7 @@
 """The coordinator's side of one life of an actor: orders go out in sequence, and reports come in."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ class Session:
 
     def __init__(self, actor: Any, number: int, silence_timeout_s: float) -> None:
         self.load: Load | None = None  # until the first report
+        self.reported_at = 0.0
         self._actor, self._number, self._silence_timeout_s = actor, number, silence_timeout_s
         self._attempts: dict[str, Attempt] = {}
         self._orders = Orders(1)
@@ -97,6 +99,7 @@ class Session:
 
     def _take_in(self, report: Report) -> None:
         self.load, self._reported_free_slots = report.load, report.free_slots
+        self.reported_at = time.monotonic()
         self._orders_seen = seen = report.orders_seen
         self._unseen_slots = {number: slots for number, slots in self._unseen_slots.items() if number > seen}
         for progress in report.progress:

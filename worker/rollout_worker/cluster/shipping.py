@@ -5,7 +5,10 @@ elsewhere, or on a hub that the node cannot reach.
 """
 
 import contextlib
+import copy
+import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -19,7 +22,7 @@ from rollout_worker.errors import SetupError
 from rollout_worker.text_files import open_text
 
 _OWN_TEMPLATE = "model.chat_template"
-_NEVER_SHIPPED = ("*.safetensors", "*.gguf", "*.sqlite*")
+_NEVER_SHIPPED = ("*.safetensors", "*.gguf", "*.sqlite*", ".env")
 # An actor has no use for the others, or for the keys that they hold.
 _SECTIONS = {
     "model",
@@ -43,8 +46,12 @@ def runtime_env_of(config: Config) -> dict[str, Any]:
         return given
     if "working_dir" in given:
         raise SetupError("executor.runtime_env: a working_dir needs executor.ship_folder = false")
+    for path in config.folder.glob("*.py"):
+        if path.stem in sys.stdlib_module_names:
+            raise SetupError(f"{path} would hide Python's own {path.stem} module on Ray's nodes; rename it")
     unneeded = [config.server.data_dir, *(file.path for file in config.tasks.values())]
     unneeded += [config.run_log.dir] if config.run_log and config.run_log.dir else []
+    unneeded += [config.file] if config.file else []
     inside = [path for path in unneeded if config.folder in path.parents]
     patterns = [re.sub(r"[\[\]*?\\]", r"\\\g<0>", f"/{path.relative_to(config.folder)}") for path in inside]
     excludes = [*patterns, *_NEVER_SHIPPED, *given.get("excludes", ())]
@@ -58,7 +65,9 @@ def pack(config: Config, backends: list[BackendConfig]) -> Setup:
         if config.model.chat_template:
             with open_text(config.model.chat_template) as file:
                 files[_OWN_TEMPLATE] = file.read().encode()
-    settings = config.model_dump(include=_SECTIONS, exclude_unset=True)
+    # A private Ray's actors inherit the worker's environment, so they must know all its keys to redact them.
+    sections = _SECTIONS if config.executor.address else _SECTIONS | {"server", "push"}
+    settings = config.model_dump(include=sections, exclude_unset=True)
     return Setup(
         version("rollout-worker"), settings, config.folder, config.executor.ships_files, files, backends
     )
@@ -70,8 +79,12 @@ def unpacked(setup: Setup, slots: int) -> Iterator[Config]:
     if (installed := version("rollout-worker")) != setup.version:
         raise SetupError(f"a Ray node has rollout-worker {installed}; install {setup.version} on each")
     folder = Path.cwd() if setup.is_shipped else setup.folder
-    settings = _moved(setup.settings, f"{setup.folder}/", f"{folder}/")
-    settings["server"] = {"max_inflight": slots}
+    settings = copy.deepcopy(setup.settings)
+    settings["server"] = {**settings.get("server", {}), "max_inflight": slots}
+    for section in ("tools", "environments", "rewards") if setup.is_shipped else ():
+        for entry in settings.get(section, {}).values():
+            if entry.get("target"):
+                entry["target"] = _moved(entry["target"], setup.folder, folder)
     with tempfile.TemporaryDirectory(prefix="rollout-tokenizer-") as model_folder:
         for name, content in setup.model_files.items():
             Path(model_folder, name).write_bytes(content)
@@ -81,11 +94,8 @@ def unpacked(setup: Setup, slots: int) -> Iterator[Config]:
         yield Config.model_validate(settings, context={"folder": folder})
 
 
-def _moved(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_moved(item, old, new) for item in value]
-    if isinstance(value, str | Path) and f"{value}/".startswith(old):
-        return type(value)((new + str(value)[len(old) :]).removesuffix("/" if f"{value}/" == old else ""))
-    return value
+def _moved(target: str, old_folder: Path, new_folder: Path) -> str:
+    """A file outside the folder stays where it is, and so does a module."""
+    source, _, name = target.rpartition(":")
+    path, old_folder = Path(os.path.normpath(source)), Path(os.path.normpath(old_folder))
+    return f"{new_folder / path.relative_to(old_folder) if old_folder in path.parents else path}:{name}"

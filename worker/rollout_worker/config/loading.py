@@ -26,7 +26,7 @@ def load_config(path: Path | None, environ: Mapping[str, str] = os.environ) -> C
         _put(document, keys, _value_of(keys[-1], environ[name]), name)
     folder = path.absolute().parent if path else Path.cwd()
     try:
-        return Config.model_validate(document, context={"folder": folder})
+        return Config.model_validate(document, context={"folder": folder, "file": path and path.absolute()})
     except ValidationError as error:
         field, message = explain(error, Config)
         blamed = (

@@ -126,6 +126,7 @@ class Config(Section):
     run_log: RunLogConfig | None = None
     traffic: TrafficConfig | None = None
     _folder: Path
+    _file: Path | None
 
     @field_validator("backends", mode="before")
     @classmethod
@@ -146,6 +147,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _fits_together(self, info: ValidationInfo) -> Self:
         self._folder = beside_config(Path(), info)
+        self._file = (info.context or {}).get("file")
         if not self.rewards and not self.environments:
             raise ValueError('no reward is configured; add one, such as [rewards.correct] builtin = "math"')
         if shared := self.rewards.keys() & self.environments.keys():
@@ -161,9 +163,7 @@ class Config(Section):
         if self.eval_only and any(reward.builtin == "length_penalty" for reward in self.rewards.values()):
             raise ValueError("rewards: length_penalty counts token ids, and an eval_only server gives none")
         if self.executor.kind == "ray" and self.executor.address and not self.backends:
-            raise ValueError(
-                "executor.address: a cluster cannot reach the local model; add [[backends]]"
-            )
+            raise ValueError("executor.address: a cluster cannot reach the local model; add [[backends]]")
         if not self.tasks and (lone := self.model_fields_set & {"feed", "curriculum"}):
             raise ValueError(f"[{min(lone)}] needs a task file: add [tasks.NAME] with a path")
         return self
@@ -194,6 +194,11 @@ class Config(Section):
     def folder(self) -> Path:
         """Where the config file is."""
         return self._folder
+
+    @property
+    def file(self) -> Path | None:
+        """None if the environment holds the whole config."""
+        return self._file
 
     @property
     def model_source(self) -> str:

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 _UPKEEP_INTERVAL_S = 0.25
 _STORE_RETRY_S = 0.5
 # Starting thousands of rollouts in one go would hold the event loop, and so the API, up for seconds.
-_SLOTS_AT_ONCE = 128
+_SLOTS_AT_ONCE = 32
 
 
 class Coordinator:
@@ -61,6 +61,8 @@ class Coordinator:
         self._unsaved: dict[str, str] = {}  # finished groups that the store turned down, and why
         self._policy, self._is_paused = PolicyState(), False
         self._policy_lock = asyncio.Lock()
+        self._may_save = asyncio.Event()
+        self._may_save.set()
         self._is_draining = self._is_stopped = False
         store.on_commit = self._ledger.apply
         executor.on_room = self._may_start.set
@@ -170,18 +172,18 @@ class Coordinator:
 
     async def set_policy(self, request: PolicyRequest) -> Policy:
         async with self._policy_lock:
-            before = self._policy
-            after = before.announce(request.version, request.model, request.label)
-            # Memory goes first. A run that ends before this point is in the store's queue ahead of the
-            # change, and is judged there; any other is judged here.
-            await self._steer(after)
-            for run in self._runs.values():
-                self._stop_if_stale(run, after.version, is_rollback=after.version < before.version)
+            after = self._policy.announce(request.version, request.model, request.label)
+            # A run that has ended is in the store's queue ahead of a rollback, and is judged there. Any
+            # other is kept from being saved until it has been judged here.
+            if is_rollback := after.version < self._policy.version:
+                self._may_save.clear()
             try:
                 await self.store.run(groups.set_policy, after.version, to_msgpack(after))
-            except Refusal:
-                await self._steer(before)
-                raise
+                await self._steer(after)
+                for run in self._runs.values():
+                    self._stop_if_stale(run, after.version, is_rollback)
+            finally:
+                self._may_save.set()
             return self.policy
 
     async def set_paused(self, is_paused: bool) -> None:
@@ -298,6 +300,8 @@ class Coordinator:
     async def _save(self, run: GroupRun, result: Result, figures: Figures) -> None:
         """While the disk is full the result waits here. No group starts meanwhile, or they would pile up."""
         while True:
+            while not self._may_save.is_set():
+                await self._may_save.wait()
             if run.fate and result.status == "ready":
                 result = result._replace(status=run.fate[0], reason=run.fate[1])
             try:

@@ -36,6 +36,20 @@ async def test_the_curl_call_returns_a_scored_group(worker):
     assert [item["reward"] for item in json.loads(reply.text)["completions"]] == [0] * 4
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_to_sections_name_a_heading():
+    links = [
+        (page.parent / (file or page.name), anchor)
+        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())
+    ]
+    assert links and [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
+
+
 def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [

@@ -12,6 +12,7 @@ import msgspec
 
 from rollout_metrics.calls import Payload
 from rollout_metrics.instruments import WorkerMetrics
+from rollout_worker.backends.batching import ReplyBatches
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
 from rollout_worker.backends.policy import PolicyState
 from rollout_worker.backends.server import Server
@@ -40,6 +41,7 @@ class ServerPool:
         self.metrics = metrics
         self.policy = PolicyState()
         self.is_paused = False
+        self.batches = ReplyBatches()
         redact, timeout_s = Redactor(config.secrets), config.rollout.request_timeout_s
         self.servers = [
             Server(backend, Transport(session, backend, timeout_s, redact), self._wake)
@@ -205,14 +207,18 @@ class Route:
         outcome, tokens = "cancelled", 0
         sizes = Payload() if pool.metrics.measures_payloads else None
         self._dispatched[version] += 1
+        pool.batches.open_calls += 1
         try:
-            generation = exchange.read(await server.transport.post(exchange.path, exchange.body, sizes))
+            payload = await server.transport.post(exchange.path, exchange.body, sizes)
+            await pool.batches.join(time.perf_counter() - started_at)
+            generation = exchange.read(payload)
             outcome, tokens = "aborted" if generation.finish_reason == "abort" else "ok", generation.tokens
         except BackendError as error:
             outcome, tokens = error.kind, error.tokens
             raise
         finally:
             self._dispatched[version] -= 1
+            pool.batches.open_calls -= 1
             self.tokens += tokens
             pool.metrics.model_call(server.name, outcome, time.perf_counter() - started_at, tokens, sizes)
         server.succeeded()

@@ -211,7 +211,8 @@ class Feed(Part):
             self._warnings.warn(
                 "stale",
                 f"a task of tasks.{file} went stale {_TRIES_IF_STALE} times, and is given up; does the "
-                "trainer take feed.groups_per_step groups for each policy version?",
+                "trainer take feed.groups_per_step groups for each policy version? If the task is just slow, "
+                "raise delivery.max_staleness",
             )
 
     def _rate(self, group_id: str, rewards: Sequence[float], rate: float, txn: Transaction) -> None:

@@ -38,11 +38,12 @@ export function verdict(bottleneck) {
   );
 }
 
-export function warnings({ health, feed, push, run_log: runLog }) {
+export function warnings({ actors, health, feed, push, run_log: runLog }) {
   const failing = Object.values(health?.checks ?? {}).filter((check) => !check.is_healthy);
   return [
     ...failing.map((check) => [title(check.check), check.summary]),
     ...(feed?.starved ? [["The feed is starved", "its groups are all filtered or failing"]] : []),
+    ["Ray", actors?.up < actors?.wanted && `${actors.up} of ${plural(actors.wanted, "actor")} up`],
     ["Push", push?.problem],
     ...Object.entries(runLog?.problems ?? {}).map(([name, problem]) => [`Run log (${name})`, problem]),
   ]

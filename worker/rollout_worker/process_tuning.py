@@ -9,6 +9,10 @@ import resource
 _SPARE_FILES = 256
 # Rollouts make many short-lived objects and next to no cycles, so the default of 700 only costs time.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
+# More than a rollout holds. Else, with thousands in flight, each collection would walk through them all
+# and stop the event loop for a third of a second.
+_ALLOCATIONS_FOR_EACH_SLOT = 200
+_MOST_SLOTS = 16_384  # a limit that is set high only to be out of the way must not switch collection off
 
 
 def raise_file_limit(max_inflight: int) -> str | None:
@@ -32,11 +36,13 @@ def raise_file_limit(max_inflight: int) -> str | None:
     )
 
 
-def tune_garbage_collector() -> None:
-    """Call once everything is loaded."""
+def tune_garbage_collector(slots: int) -> None:
+    """Call once everything is loaded. `slots` is how many rollouts this process may run at once."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(
+        max(_ALLOCATIONS_BETWEEN_COLLECTIONS, min(slots, _MOST_SLOTS) * _ALLOCATIONS_FOR_EACH_SLOT)
+    )
     # Parsing a tokenizer frees tens of MB, which glibc would keep from the system.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))

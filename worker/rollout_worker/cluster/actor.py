@@ -55,7 +55,7 @@ class ExecutorActor:
         loop_lag_s = self._stack.enter_context(watching_loop_lag(recorder))
         self._sessions[session] = _Session(executor, recorder, loop_lag_s)
         self._stack.push_async_callback(self._sessions[session].stop)
-        tune_garbage_collector()
+        tune_garbage_collector(slots)
         return to_msgpack(executor.catalog)
 
     async def obey(self, session: int, orders: bytes) -> None:

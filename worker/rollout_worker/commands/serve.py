@@ -15,7 +15,7 @@ async def serve(config: Config, no_auth: bool) -> None:
     """The first SIGTERM or Ctrl-C drains. A second one stops at once, which loses nothing either."""
     loop = asyncio.get_running_loop()
     async with run_worker(config, no_auth) as worker:
-        tune_garbage_collector()
+        tune_garbage_collector(config.server.max_inflight if config.executor.kind == "local" else 0)
         asked_to_stop = asyncio.Event()
         on_stop_signal(loop, asked_to_stop.set, config.server.shutdown_grace_s)
         logger.info("listening on %s", worker.url)

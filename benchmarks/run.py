@@ -80,14 +80,21 @@ def cost_rows(cpu_ms: dict[str, dict[str, float]]) -> list[str]:
     ]
 
 
-def scale_rows(ms_at_64: float) -> list[str]:
+def scale_rows() -> list[str]:
+    """The cost at 64 in flight is taken on both sides of the long run, because a machine's speed drifts."""
+    at_64 = [drive("v1", "ours", "W2") for _ in range(2)]
     crowd = drive("v1", "crowd", "W2", "--inflight=8192", "--latency=pareto", "--median-s=15")
+    at_64 += [drive("v1", "ours", "W2") for _ in range(2)]
+    ms_at_64 = median(result["cpu_ms_per_turn"] for result in at_64)
+    paced = drive("v1", "ours", "W2", "--rollouts=512", "--latency=pareto", f"--median-s={15 * 64 / 8192}")
+    costs = f"{crowd['cpu_ms_per_turn']:.2f}, {ms_at_64:.2f}, {paced['cpu_ms_per_turn']:.2f}"
     store = drive("v1", "store_size", "W1")
     finishing = (
         f"{crowd['groups_finished']} in {crowd['wall_s']:.0f} s, at most {crowd['longest_gap_s']:.1f} s apart"
     )
     return [
         target("8,192 in flight: CPU a turn ÷ that at 64", crowd["cpu_ms_per_turn"] / ms_at_64, most=1.6),
+        row("CPU-ms a turn: at 8,192, at 64, and at 64 with as few turns a second", costs, ""),
         target("Slots busy at the server, %", 100 * crowd["busy_share"], least=95),
         row("Groups delivered", finishing, ""),
         target("Memory for each rollout in flight, kB", crowd["kb_per_rollout"], most=200),
@@ -137,7 +144,7 @@ def main() -> None:
     cpu_ms, cpu_table, idle_mb = compare(args.runs)
     targets = [row("Measure", "Result", "Target"), row(*["---"] * 3), *cost_rows(cpu_ms)]
     targets.append(target("Idle memory of the main process, MB", idle_mb, most=150))
-    targets += [] if args.quick else scale_rows(cpu_ms[OURS]["W2"])
+    targets += [] if args.quick else scale_rows()
     targets += ray_rows(args.runs)
     panels = {TURNS[workload]: {name: cpu_ms[name][workload] for name in DRIVERS} for workload in WORKLOADS}
     args.chart.write_text(bar_chart("CPU-ms a turn on a simulated server (less is better)", panels))

@@ -12,6 +12,7 @@ T = TypeVar("T")
 MAX_NESTING = 64
 # msgpack's integers end at 64 bits and JSON's do not: wider ones travel as this extension, in decimal.
 _WIDE_INT_EXT = 1
+_INT32, _FLOAT32 = np.dtype("<i4"), np.dtype("<f4")
 
 
 def to_json(value: object) -> bytes:
@@ -64,11 +65,11 @@ def parse_untrusted_json(payload: bytes | str) -> Any:
 
 
 def _array_bytes(array: np.ndarray[Any, Any]) -> bytes:
-    return array.astype("<f4" if array.dtype.kind == "f" else "<i4", copy=False).tobytes()
+    return array.astype(_FLOAT32 if array.dtype.kind == "f" else _INT32, copy=False).tobytes()
 
 
 def _read_array(kind: Any, value: Any) -> np.ndarray[Any, Any]:
-    dtype = "<i4" if kind == Int32Array else "<f4"
+    dtype: np.dtype[Any] = _INT32 if kind == Int32Array else _FLOAT32
     if isinstance(value, list):
         return np.array(value, dtype)
     return np.frombuffer(bytearray(value), dtype)  # a bytearray, so that the array is writable

@@ -1,7 +1,6 @@
 """Lets replies that arrive at nearly the same time be worked on together.
 
-With thousands of slow calls open, replies come one by one, and each finds the processor's caches cold. A
-turn then costs about twice the CPU that it does in a batch.
+With thousands of slow calls open, replies come one by one, and each finds the processor's caches cold.
 """
 
 import asyncio

@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import msgspec
-
 from rollout_schemas import from_msgpack, to_msgpack
 from rollout_worker.cluster.messages import Orders, Outcome, Progress, Report, Setup
 from rollout_worker.cluster.recorder import Recorder
@@ -23,7 +21,8 @@ from rollout_worker.service.loop_lag import watching_loop_lag
 
 logger = logging.getLogger(__name__)
 
-# A group's end and a change of policy are reported at once, and all else this often.
+# A change of policy, and running out of work, are reported at once. All else is reported this often, so that
+# the groups of a busy actor share the coordinator's Ray calls and its commits.
 _REPORT_INTERVAL_S = 0.1
 _IDLE_REPORT_INTERVAL_S = 0.5
 
@@ -75,7 +74,7 @@ class _Session:
         self._runs: dict[str, GroupRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._reported: dict[str, Progress] = {}
-        self._ended: list[Progress] = []
+        self._ended: list[GroupRun] = []
         self._orders_seen = 0
         self._is_urgent = asyncio.Event()
         self._is_urgent.set()
@@ -103,7 +102,8 @@ class _Session:
         self._is_urgent.clear()
         now = {group_id: _progress(run) for group_id, run in self._runs.items()}
         changed = [progress for group_id, progress in now.items() if progress != self._reported.get(group_id)]
-        progress, self._ended, self._reported = self._ended + changed, [], now
+        progress = [_progress(run, Outcome.of(run)) for run in self._ended] + changed
+        self._ended, self._reported = [], now
         load = self._executor.load()._replace(loop_lag_s=self._loop_lag_s())
         return Report(self._orders_seen, self._executor.free_slots, load, self._recorder.take(), progress)
 
@@ -118,12 +118,10 @@ class _Session:
         except Exception as error:
             logger.exception("group %r failed unexpectedly", run.spec.group_id)
             run.stop("failed", self._recorder.redact(f"internal error: {describe(error)}"))
-        durations_s = run.generation_s, run.scoring_wait_s, run.scoring_s, run.reward_s
-        outcome = Outcome(run.completions, run.scores, *durations_s, run.fate)
-        self._ended.append(msgspec.structs.replace(_progress(run), outcome=outcome))
-        del self._runs[run.spec.group_id]
-        self._is_urgent.set()
+        self._ended.append(self._runs.pop(run.spec.group_id))
+        if not self._runs:
+            self._is_urgent.set()
 
 
-def _progress(run: GroupRun) -> Progress:
-    return Progress(run.spec.group_id, run.usage.tokens, run.usage.versions())
+def _progress(run: GroupRun, outcome: Outcome | None = None) -> Progress:
+    return Progress(run.spec.group_id, run.usage.tokens, run.usage.versions(), outcome)

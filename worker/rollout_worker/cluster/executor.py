@@ -130,10 +130,7 @@ class RayExecutor:
                         session.stop(run.spec.group_id, *run.fate)
                         await usage.attempt.has_ended.wait()
             if outcome := usage.attempt.outcome:
-                run.completions, run.scores = outcome.completions, outcome.scores
-                run.generation_s, run.scoring_s = outcome.generation_s, outcome.scoring_s
-                run.scoring_wait_s, run.reward_s = outcome.scoring_wait_s, outcome.reward_s
-                run.fate = run.fate or outcome.fate
+                outcome.fill_in(run)
             if outcome or run.fate:
                 return
             usage.write_off()

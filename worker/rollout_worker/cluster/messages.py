@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rollout_metrics.calls import Payload
+from rollout_schemas import to_msgpack
 from rollout_schemas.records import FinalStatus, RolloutCompletion
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.policy import PolicyState
 from rollout_worker.config import BackendConfig
 from rollout_worker.plugins.outcomes import Score
-from rollout_worker.service.execution import Load
+from rollout_worker.service.execution import GroupRun, Load
+from rollout_worker.service.packed_turns import PackedTurns
 
 
 class Setup(NamedTuple):
@@ -45,13 +47,34 @@ class Events(msgspec.Struct):
 
 
 class Outcome(msgspec.Struct):
+    """Each completion's turns travel beside it, as their count and their msgpack."""
+
     completions: list[RolloutCompletion]
+    turns: list[tuple[int, bytes]]
+    tool_figures: dict[str, int | float]
     scores: dict[int, dict[str, Score]]
     generation_s: float
     scoring_wait_s: float
     scoring_s: float
     reward_s: dict[str, float]
     fate: tuple[FinalStatus, str] | None
+
+    @classmethod
+    def of(cls, run: GroupRun) -> "Outcome":
+        bare = [msgspec.structs.replace(item, turns=[]) for item in run.completions]
+        turns = [(len(item.turns), to_msgpack(item.turns)) for item in run.completions]
+        durations_s = run.generation_s, run.scoring_wait_s, run.scoring_s, run.reward_s
+        return cls(bare, turns, run.tool_figures, run.scores, *durations_s, run.fate)
+
+    def fill_in(self, run: GroupRun) -> None:
+        run.completions = [
+            msgspec.structs.replace(item, turns=PackedTurns(*turns))
+            for item, turns in zip(self.completions, self.turns, strict=True)
+        ]
+        run.tool_figures, run.scores = self.tool_figures, self.scores
+        run.generation_s, run.scoring_s = self.generation_s, self.scoring_s
+        run.scoring_wait_s, run.reward_s = self.scoring_wait_s, self.reward_s
+        run.fate = run.fate or self.fate
 
 
 class Progress(msgspec.Struct):

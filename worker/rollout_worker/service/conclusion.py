@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from rollout_metrics.instruments import WorkerMetrics
 from rollout_schemas import to_msgpack
 from rollout_schemas.records import Status
-from rollout_schemas.samples import tool_metrics
 from rollout_worker.config import Config
 from rollout_worker.scoring.figures import Figures, environment_figures, reward_figures
 from rollout_worker.scoring.scorer import Scorer
 from rollout_worker.service.execution import GroupRun
+from rollout_worker.service.packed_turns import encode_completions
 from rollout_worker.service.part import Part
 from rollout_worker.store.groups import Result
 
@@ -35,7 +35,6 @@ class Concluder:
         for name in (name for completion in completions for name in completion.reward_errors):
             self._metrics.reward_failed(name)
 
-        turns = [turn for completion in completions for turn in completion.turns]
         figures: Figures = {
             **reward_figures(completions, self._config.solved_at),
             **environment_figures(completions),
@@ -46,7 +45,7 @@ class Concluder:
             **{f"scoring_time_ms/{name}": 1000 * took_s for name, took_s in run.reward_s.items()},
             "wait_scoring_ms": 1000 * run.scoring_wait_s,
             "buffer_qsize": buffered_groups,
-            **tool_metrics(turns, run.spec.tools),
+            **run.tool_figures,
         }
         if status == "ready" and figures["zero_variance"] and self._config.drop_zero_variance:
             status, reason = "filtered", "all its rewards are equal (scoring.drop_zero_variance)"
@@ -57,7 +56,7 @@ class Concluder:
             self._metrics.group_scored(figures)
         versions = run.usage.versions()
         oldest_and_newest = (min(versions), max(versions)) if versions else (None, None)
-        blobs = to_msgpack(figures), to_msgpack(completions)
+        blobs = to_msgpack(figures), encode_completions(completions)
         return Result(
             status, reason, run.usage.tokens, oldest_and_newest, *blobs, [*filter(None, noted)]
         ), figures

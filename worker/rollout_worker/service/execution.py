@@ -1,11 +1,13 @@
 """What the coordinator needs of whatever runs its groups, in this process or on Ray."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from rollout_schemas.records import FinalStatus, RolloutCompletion
+from rollout_schemas.samples import tool_metrics
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.policy import PolicyState
 from rollout_worker.backends.server import ServerState
@@ -36,6 +38,11 @@ class GroupRun:
     reward_s: dict[str, float] = field(default_factory=dict)
     fate: tuple[FinalStatus, str] | None = None
     tasks: list[asyncio.Task[Any]] = field(default_factory=list)
+
+    @functools.cached_property
+    def tool_figures(self) -> dict[str, float]:
+        """Read this only once the run has ended."""
+        return tool_metrics((turn for item in self.completions for turn in item.turns), self.spec.tools)
 
     def stop(self, status: FinalStatus, reason: str) -> None:
         """End the run early. What it has recorded so far is kept."""

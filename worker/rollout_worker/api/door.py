@@ -1,5 +1,6 @@
 """Who may use the API."""
 
+import functools
 import hmac
 import ipaddress
 
@@ -14,6 +15,7 @@ OPEN_PATHS = ("/metrics", "/healthz", "/readyz")
 VIEWER_FILES = "/viewer/static/"
 
 
+@functools.lru_cache(16)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

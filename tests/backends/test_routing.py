@@ -53,9 +53,11 @@ async def test_a_call_that_times_out_is_tried_a_bounded_number_of_times(start_wo
 
 @pytest.mark.parametrize(("doomed", "status"), [(1, "delivered"), (3, "failed")])
 async def test_rollouts_that_always_get_500_are_unscored(start_worker, server, doomed, status):
+    openings = iter(["doomed "] * doomed)
+
     def script(ask):
         if ask.turn == 0:
-            return ("doomed " if ask.number < doomed else "") + calls_once(ask)
+            return next(openings, "") + calls_once(ask)
         return http_error(500) if "doomed" in ask.text else "five"
 
     server.script = script

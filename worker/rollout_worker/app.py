@@ -10,7 +10,7 @@ from rollout_metrics.instruments import WorkerMetrics
 from rollout_worker.api.application import build_application
 from rollout_worker.api.door import is_loopback
 from rollout_worker.api.handlers import Handlers
-from rollout_worker.api.server import bind, serving, url_of
+from rollout_worker.api.server import bind, serving
 from rollout_worker.config import BackendConfig, Config
 from rollout_worker.errors import Refusal, SetupError
 from rollout_worker.local_model.process import LocalModel, require_local_extra
@@ -74,11 +74,11 @@ async def run_worker(config: Config, no_auth: bool = False) -> AsyncIterator[Wor
         handlers = Handlers(coordinator, admission, metrics, settings.max_pending_groups)
         pages = await stack.enter_async_context(live_routes(config, coordinator.stats))
         application = build_application(handlers, api_key, not no_auth, pages)
-        await stack.enter_async_context(
+        url = await stack.enter_async_context(
             serving(traffic.wrap(application) if traffic else application, listener)
         )
         stack.push_async_callback(coordinator.drain, 0)  # first, so that waiting callers get their answer
-        yield Worker(url_of(listener), coordinator, admission)
+        yield Worker(url, coordinator, admission)
 
 
 @contextlib.asynccontextmanager

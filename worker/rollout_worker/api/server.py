@@ -35,17 +35,19 @@ def bind(host: str, port: int, settings: str = "server.host or server.port") -> 
         raise SetupError(f"cannot listen on {host}:{port} ({error}); change {settings}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def _url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @contextlib.asynccontextmanager
-async def serving(application: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(application: ASGIApp, listener: socket.socket) -> AsyncIterator[str]:
+    """Takes `listener` over, and gives the URL that it serves at."""
+    url = _url_of(listener)
     try:
         listener.listen()
     except OSError as error:
-        raise SetupError(f"cannot listen on {url_of(listener)} ({error}); change server.port") from None
+        raise SetupError(f"cannot listen on {url} ({error}); change server.port") from None
     server = _EmbeddedServer(
         uvicorn.Config(
             application,
@@ -59,9 +61,11 @@ async def serving(application: ASGIApp, listener: socket.socket) -> AsyncIterato
             timeout_graceful_shutdown=_LAST_REPLIES_S,
         )
     )
-    task = asyncio.create_task(server.serve([listener.dup()]))  # the event loop closes the one it is given
+    # Only one socket may stay. A copy would take connections that nobody answers while the worker closes.
+    task = asyncio.create_task(server.serve([listener.dup()]))
+    listener.close()
     try:
-        yield
+        yield url
     finally:
         server.should_exit = True
         await task

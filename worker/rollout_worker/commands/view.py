@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rollout_worker.api.application import guarded
 from rollout_worker.api.door import is_loopback
-from rollout_worker.api.server import bind, serving, url_of
+from rollout_worker.api.server import bind, serving
 from rollout_worker.commands.runtime import on_stop_signal
 from rollout_worker.config import Config
 from rollout_worker.config.values import ApiKey
@@ -35,10 +35,10 @@ async def view(path: Path, config: Config | None, host: str, port: int, no_auth:
             await reader.ask("about", {})
         except Refusal as refusal:
             raise SetupError(str(refusal)) from None
-        async with serving(guarded(routes_of(reader), api_key, not no_auth), listener):
+        async with serving(guarded(routes_of(reader), api_key, not no_auth), listener) as url:
             asked_to_stop = asyncio.Event()
             on_stop_signal(asyncio.get_running_loop(), asked_to_stop.set)
-            print(f"Showing {path} at {url_of(listener)}. Ctrl-C stops.", flush=True)
+            print(f"Showing {path} at {url}. Ctrl-C stops.", flush=True)
             await asked_to_stop.wait()
 
 

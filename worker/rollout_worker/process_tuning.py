@@ -9,9 +9,9 @@ import resource
 _SPARE_FILES = 256
 # Rollouts make many short-lived objects and next to no cycles, so the default of 700 only costs time.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
-# More than a rollout holds. Else, with thousands in flight, each collection would walk through them all
-# and stop the event loop for a third of a second.
-_ALLOCATIONS_FOR_EACH_SLOT = 200
+# A slot holds about 230 objects with 8-turn rollouts. A limit below that starts a collection that walks
+# through them all, which with thousands in flight stops the event loop for a second.
+_ALLOCATIONS_FOR_EACH_SLOT = 400
 _MOST_SLOTS = 16_384  # a limit that is set high only to be out of the way must not switch collection off
 
 

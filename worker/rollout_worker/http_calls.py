@@ -10,12 +10,15 @@ import aiohttp
 KEEP_ALIVE_S = 4
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(
+    response_class: type[aiohttp.ClientResponse] = aiohttp.ClientResponse,
+) -> aiohttp.ClientSession:
     """It has no limit on connections or time: callers set their own."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
+        response_class=response_class,
     )
 
 

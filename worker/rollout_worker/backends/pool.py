@@ -41,7 +41,6 @@ class ServerPool:
         self.metrics = metrics
         self.policy = PolicyState()
         self.is_paused = False
-        self.batches = ReplyBatches()
         redact, timeout_s = Redactor(config.secrets), config.rollout.request_timeout_s
         self.servers = [
             Server(backend, Transport(session, backend, timeout_s, redact), self._wake)
@@ -55,13 +54,14 @@ class ServerPool:
     async def open(
         cls, config: Config, backends: Sequence[BackendConfig], metrics: WorkerMetrics
     ) -> AsyncIterator["ServerPool"]:
-        async with open_session() as session:
-            pool = cls(session, config, backends, metrics)
-            try:
-                await asyncio.gather(*(server.start() for server in pool.servers))
-                yield pool
-            finally:
-                await asyncio.gather(*(server.close() for server in pool.servers))
+        with contextlib.closing(ReplyBatches()) as batches:
+            async with open_session(batches.response_class()) as session:
+                pool = cls(session, config, backends, metrics)
+                try:
+                    await asyncio.gather(*(server.start() for server in pool.servers))
+                    yield pool
+                finally:
+                    await asyncio.gather(*(server.close() for server in pool.servers))
 
     def set_paused(self, is_paused: bool) -> None:
         self.is_paused = is_paused
@@ -207,10 +207,8 @@ class Route:
         outcome, tokens = "cancelled", 0
         sizes = Payload() if pool.metrics.measures_payloads else None
         self._dispatched[version] += 1
-        pool.batches.open_calls += 1
         try:
             payload = await server.transport.post(exchange.path, exchange.body, sizes)
-            await pool.batches.join(time.perf_counter() - started_at)
             generation = exchange.read(payload)
             outcome, tokens = "aborted" if generation.finish_reason == "abort" else "ok", generation.tokens
         except BackendError as error:
@@ -218,7 +216,6 @@ class Route:
             raise
         finally:
             self._dispatched[version] -= 1
-            pool.batches.open_calls -= 1
             self.tokens += tokens
             pool.metrics.model_call(server.name, outcome, time.perf_counter() - started_at, tokens, sizes)
         server.succeeded()

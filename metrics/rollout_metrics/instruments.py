@@ -6,20 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any, get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.samples import Sample
 
 from rollout_metrics.calls import Payload
 from rollout_metrics.channels import Channel
+from rollout_metrics.process import ProcessView
 from rollout_metrics.rolling import RollingRate
 from rollout_schemas.records import FINAL_STATUSES, StopReason
 
@@ -36,9 +29,8 @@ class WorkerMetrics:
 
     def __init__(self, backends: Iterable[str] = (), rewards: Iterable[str] = ()) -> None:
         self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
         self._refreshers: list[Callable[[], object]] = []
-        self._views: list[Callable[[], Iterable[Metric]]] = [self._reward_view]
+        self._views: list[Callable[[], Iterable[Metric]]] = [self._reward_view, ProcessView()]
         self.backends = tuple(backends)
         self.model_channels: dict[str, Channel] = {}  # by backend, where traffic is measured
         self.measures_payloads = False

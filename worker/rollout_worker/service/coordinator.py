@@ -207,7 +207,6 @@ class Coordinator:
             "paused": self._is_paused,
             "inflight": load.inflight,
             "pending_groups": {status: counts[status] for status in ("queued", "running", "ready", "leased")},
-            "held_tokens": self._held_tokens(),
             "backends": {name: server._asdict() for name, server in load.servers.items()},
             **self._executor.stats(),
         }
@@ -215,6 +214,7 @@ class Coordinator:
     def stats(self) -> dict[str, Any]:
         return {
             **self.state(),
+            "held_tokens": self._held_tokens(),
             **self._metrics.stats(),
             **{key: value for part in self._parts for key, value in part.stats().items()},
         }

@@ -82,9 +82,9 @@ def cost_rows(cpu_ms: dict[str, dict[str, float]]) -> list[str]:
 
 def scale_rows() -> list[str]:
     """The cost at 64 in flight is taken on both sides of the long run, because a machine's speed drifts."""
-    at_64 = [drive("v1", "ours", "W2") for _ in range(2)]
+    at_64 = [drive("v1", "ours", "W2", "--rollouts=4096") for _ in range(2)]
     crowd = drive("v1", "crowd", "W2", "--inflight=8192", "--latency=pareto", "--median-s=15")
-    at_64 += [drive("v1", "ours", "W2") for _ in range(2)]
+    at_64 += [drive("v1", "ours", "W2", "--rollouts=4096") for _ in range(2)]
     ms_at_64 = median(result["cpu_ms_per_turn"] for result in at_64)
     paced = drive("v1", "ours", "W2", "--rollouts=512", "--latency=pareto", f"--median-s={15 * 64 / 8192}")
     costs = f"{crowd['cpu_ms_per_turn']:.2f}, {ms_at_64:.2f}, {paced['cpu_ms_per_turn']:.2f}"

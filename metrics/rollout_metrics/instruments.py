@@ -28,7 +28,7 @@ class WorkerMetrics:
     """Owns its registry, so that two workers can share a process. Callers keep label values bounded."""
 
     def __init__(self, backends: Iterable[str] = (), rewards: Iterable[str] = ()) -> None:
-        self._registry = registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
         self._refreshers: list[Callable[[], object]] = []
         self._views: list[Callable[[], Iterable[Metric]]] = [self._reward_view, ProcessView()]
         self.backends = tuple(backends)

@@ -133,7 +133,7 @@ def hardware() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=7)
     parser.add_argument(
         "--quick", action="store_true", help="leave out the 8,192 rollouts and the large store"
     )

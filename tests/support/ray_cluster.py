@@ -33,8 +33,13 @@ def ray_cluster(cpus):
     from ray.cluster_utils import Cluster
 
     # Not under tmp_path: the paths of Ray's sockets must stay under 108 bytes.
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        head = {"num_cpus": cpus, "include_dashboard": False, "temp_dir": folder, "no_monitor": True}
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as while_up,
+    ):
+        # Not the `temp_dir` option, with which the cluster still keeps its address in the machine's /tmp/ray.
+        while_up.setenv("RAY_TMPDIR", folder)
+        head = {"num_cpus": cpus, "include_dashboard": False, "no_monitor": True}
         # So that a dead node is noticed sooner.
         head["_system_config"] = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         with pytest.MonkeyPatch.context() as patch:

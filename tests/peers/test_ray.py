@@ -1,6 +1,7 @@
 """What only a real Ray cluster shows. `pytest --executor ray` runs the behaviour tests on one."""
 
 import asyncio
+import contextlib
 import ipaddress
 import json
 import os
@@ -45,12 +46,27 @@ async def block() -> str:
     time.sleep(600)
 """
 TOOLS = {name: target(name, timeout_s=600) for name in ("where", "crash", "block")}
+# Ray may put two actors on one node. It cannot if each asks for a node's only seat.
+SEAT = {"seat": 1}
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_cluster(cpus=2) as cluster:
+    with ray_cluster(cpus=2, resources=SEAT) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def add_node(cluster):
+    """Other tests find the head alone."""
+    with contextlib.ExitStack() as stack:
+
+        def add():
+            node = cluster.add_node(num_cpus=1, resources=SEAT)
+            stack.callback(cluster.remove_node, node, allow_graceful=False)
+            return node
+
+        yield add
 
 
 def on(cluster, actors=2, **settings):
@@ -72,6 +88,14 @@ def place_of(group):
     return json.loads(group.completions[0].turns[0].tool_calls[0].result)
 
 
+def actors_on(node):
+    actors = []
+    for process in processes_of(node):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            actors += [process] if "ExecutorActor" in " ".join(process.cmdline()) else []
+    return actors
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -80,9 +104,9 @@ def is_alive(process):
 
 
 async def test_killing_an_actor_and_then_a_node_loses_no_group_and_delivers_none_twice(
-    tmp_path, server, cluster
+    tmp_path, server, cluster, add_node
 ):
-    node = cluster.add_node(num_cpus=2)
+    node = add_node()
     flowing = asyncio.Event()
 
     async def script(ask):
@@ -91,9 +115,8 @@ async def test_killing_an_actor_and_then_a_node_loses_no_group_and_delivers_none
         return asks_where(ask)
 
     server.script = script
-    path = write_config(
-        tmp_path, [server], CODE, tools=TOOLS, executor=on(cluster), server={"max_inflight": 8}
-    )
+    executor = on(cluster, resources=SEAT)
+    path = write_config(tmp_path, [server], CODE, tools=TOOLS, executor=executor, server={"max_inflight": 8})
     delivered = []
 
     async def take(count):
@@ -109,11 +132,10 @@ async def test_killing_an_actor_and_then_a_node_loses_no_group_and_delivers_none
         await actors_are(worker, up=2)
         accepted = await worker.client.submit_many({"prompt": f"task {i}", "n": 2} for i in range(300))
         await take(20)
-        pids = {place_of(group)["pid"] for group in delivered}
-        (remote_pid,) = pids & {process.pid for process in processes_of(node)}
-        (head_pid,) = pids - {remote_pid}
+        (head_actor,) = actors_on(cluster.head_node)
 
-        os.kill(head_pid, signal.SIGKILL)
+        head_actor.kill()
+        await until(lambda: server.dropped_requests == 4)
         await actors_are(worker, up=2, losses=1)
         await take(len(delivered) + 20)
         kill(node)
@@ -130,7 +152,9 @@ async def test_killing_an_actor_and_then_a_node_loses_no_group_and_delivers_none
         assert await worker.metric("rollout_groups_total") == 300
         generated = await worker.metric("rollout_generated_tokens_total")
         assert generated == await worker.metric("rollout_settled_tokens_total", fate="delivered")
-        await actors_are(worker, up=2)  # Ray has moved the node's actor to the head
+        spare = add_node()
+        await actors_are(worker, up=2)
+        assert len(actors_on(spare)) == 1
         assert await worker.metric("rollout_actor_losses_total") >= 2
 
 
@@ -255,9 +279,7 @@ async def test_actors_that_die_one_after_another_cost_their_groups_one_attempt(t
         await actors_are(worker, up=2)
         group_id = await worker.submit()
         await until(lambda: server.open_requests == 2)
-        actors = [
-            one for one in processes_of(cluster.head_node) if "ExecutorActor" in " ".join(one.cmdline())
-        ]
+        actors = actors_on(cluster.head_node)
         port = server.asks[0].request.transport.get_extra_info("peername")[1]
         busy = next(one for one in actors if port in [link.laddr.port for link in one.net_connections()])
         (idle,) = set(actors) - {busy}

@@ -29,7 +29,7 @@ def kill(node):
 
 
 @contextlib.contextmanager
-def ray_cluster(cpus):
+def ray_cluster(cpus, resources=None):
     from ray.cluster_utils import Cluster
 
     # Not under tmp_path: the paths of Ray's sockets must stay under 108 bytes.
@@ -39,7 +39,7 @@ def ray_cluster(cpus):
     ):
         # Not the `temp_dir` option, with which the cluster still keeps its address in the machine's /tmp/ray.
         while_up.setenv("RAY_TMPDIR", folder)
-        head = {"num_cpus": cpus, "include_dashboard": False, "no_monitor": True}
+        head = {"num_cpus": cpus, "resources": resources, "include_dashboard": False, "no_monitor": True}
         # So that a dead node is noticed sooner.
         head["_system_config"] = {"health_check_period_ms": 1000, "health_check_initial_delay_ms": 0}
         with pytest.MonkeyPatch.context() as patch:

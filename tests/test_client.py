@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import ssl
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -7,6 +8,8 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pytest
+import trustme
+from aiohttp import web
 
 from rollout_schemas import GroupRequest, Sampling
 from rollout_worker import client as client_module
@@ -117,6 +120,27 @@ def test_the_time_that_a_group_takes_does_not_use_up_the_retries(monkeypatch):
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", restarting)
     with Client(retry_s=60) as client, pytest.raises(WorkerError, match="418"):
         client.roll_out({"prompt": "hi"})
+
+
+async def test_over_https_only_a_known_authority_is_trusted(connect, stack, tmp_path, monkeypatch):
+    async def teapot(_):
+        return web.Response(status=418)
+
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    runner = web.ServerRunner(web.Server(teapot))
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+    url = f"https://127.0.0.1:{runner.addresses[0][1]}"
+
+    with pytest.raises(WorkerError, match="CERTIFICATE_VERIFY_FAILED"):
+        await connect(url, retry_s=0).group("any")
+
+    authority.cert_pem.write_to_path(tmp_path / "known.pem")
+    monkeypatch.setattr("certifi.where", lambda: tmp_path / "known.pem")
+    with pytest.raises(WorkerError, match="418"):
+        await connect(url, retry_s=0).group("any")
 
 
 def test_the_two_clients_have_the_same_methods():

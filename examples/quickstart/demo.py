@@ -41,9 +41,12 @@ def worker() -> Iterator[str]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         settings = {"ROLLOUT_SERVER__PORT": str(port), "ROLLOUT_SERVER__DATA_DIR": folder}
-        with subprocess.Popen(command, env=os.environ | settings) as process:
+        with (
+            subprocess.Popen(command, env=os.environ | settings) as process,
+            httpx.Client(base_url=url, trust_env=False) as http,
+        ):
             try:
-                while not is_ready(url):
+                while not is_ready(http):
                     if process.poll() is not None:
                         sys.exit("The worker did not start.")
                     time.sleep(0.2)
@@ -52,9 +55,9 @@ def worker() -> Iterator[str]:
                 process.terminate()
 
 
-def is_ready(url: str) -> bool:
+def is_ready(http: httpx.Client) -> bool:
     try:
-        return httpx.get(f"{url}/readyz", trust_env=False).is_success
+        return http.get("/readyz").is_success
     except httpx.TransportError:
         return False
 

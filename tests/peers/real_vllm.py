@@ -64,11 +64,12 @@ def _free_port():
 
 def _wait_until_healthy(url, process, log):
     deadline = time.monotonic() + START_TIMEOUT_S
-    while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health", trust_env=False).is_success:
-                return
-        time.sleep(0.25)
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(httpx.TransportError):
+                if client.get("/health").is_success:
+                    return
+            time.sleep(0.25)
     status = process.poll()
     what = f"was not up in {START_TIMEOUT_S} s" if status is None else f"ended with status {status}"
     tail = "\n".join(log.read_text(errors="replace").splitlines()[-40:])

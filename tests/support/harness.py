@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import re
+import ssl
 import sys
 import textwrap
 import time
@@ -26,6 +27,8 @@ needs_shared = pytest.mark.skipif(
     not (SHARED / "data").is_dir(), reason="the public data in ../shared is absent"
 )
 COMMAND = [sys.executable, "-m", "rollout_worker"]
+# For plain HTTP. Without it, each httpx client takes 0.1 s to load certificates.
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 # Async, so that the default worker starts no process.
 DEFAULT_CODE = '''
@@ -89,7 +92,7 @@ class Handle:
     def __init__(self, url, folder, api_key=None):
         self.url, self.folder = url, folder
         self.client = AsyncClient(url, api_key=api_key, retry_s=0)
-        self.http = httpx.AsyncClient(base_url=url, timeout=120, trust_env=False)
+        self.http = httpx.AsyncClient(base_url=url, timeout=120, trust_env=False, verify=NO_AUTHORITIES)
 
     async def close(self):
         await self.client.close()

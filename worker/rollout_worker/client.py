@@ -8,6 +8,7 @@ import asyncio
 import gzip
 import json
 import os
+import ssl
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -181,7 +182,9 @@ def _http_options(url: str, api_key: str | None) -> dict[str, Any]:
         headers["Authorization"] = f"Bearer {key}"
     # The worker runs next to the trainer, so a proxy from the environment would only be in the way.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
-    return {"base_url": url, "headers": headers, "trust_env": False, "limits": limits}
+    # Loading the certificate authorities takes 0.1 s, so plain HTTP gets a context that trusts none.
+    verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.startswith("http://") else True
+    return {"base_url": url, "headers": headers, "trust_env": False, "limits": limits, "verify": verify}
 
 
 class Client:

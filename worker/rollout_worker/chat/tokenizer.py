@@ -11,12 +11,12 @@ becoming one:
 Text with no control string in it gets exactly the ids that the plain tokenizer gives.
 """
 
-import json
 import re
 import secrets
 from typing import Any
 
 import numpy as np
+import orjson
 import tokenizers
 
 from rollout_schemas.records import Int32Array
@@ -66,7 +66,8 @@ class ChatTokenizer:
         self.eos_ids = frozenset(files.generation_eos_ids()) | ({eos_id} if eos_id is not None else set())
 
     def _build(self, spec: dict[str, Any], controls: list[dict[str, Any]]) -> Any:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps({**spec, "truncation": None, "padding": None}))
+        text = orjson.dumps({**spec, "truncation": None, "padding": None}).decode()
+        tokenizer = tokenizers.Tokenizer.from_str(text)
         tokenizer.add_tokens([
             tokenizers.AddedToken(
                 alias, lstrip=token["lstrip"], rstrip=token["rstrip"], normalized=False

@@ -27,16 +27,17 @@ learn: $(READY)  ## Train a tiny model through the worker, on the local model
 learn-vllm: $(READY) .peers/vllm/ready  ## The same on the real vLLM too, and draw docs/learning.svg
 	$(BIN)/python -m benchmarks.learning
 
+# Three processes keep two cores busy, because many tests wait for a server or a timeout.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 peers: $(PEERS)  ## Install the real programs that test-peers needs
 
 test-peers: $(READY) peers  ## Test against the real vLLM, TRL, Atropos, NeMo Gym, Ray and the rest
-	$(BIN)/pytest -m peers --numprocesses 2 --dist loadgroup tests/peers
+	$(BIN)/pytest -m peers --numprocesses 3 --dist loadgroup tests/peers
 
 test-ray: $(READY)  ## The behaviour tests, with each group running on a Ray actor
-	$(BIN)/pytest --numprocesses 2 --executor ray $(BEHAVIOUR)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --executor ray $(BEHAVIOUR)
 
 test-base: $(READY)  ## Test the base install, which has no torch and takes tokenizers 1.x
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/base

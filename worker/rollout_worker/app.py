@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ from rollout_worker.http_server.server import bind, serving
 from rollout_worker.local_model.process import LocalModel, require_local_extra
 from rollout_worker.logs import Redactor
 from rollout_worker.monitors.failures import Failures
+from rollout_worker.monitors.gauges import show_load, show_servers
 from rollout_worker.monitors.server_load import ServerLoads
 from rollout_worker.monitors.time_use import TimeUse
 from rollout_worker.monitors.traffic import Traffic
@@ -101,7 +102,7 @@ async def run_worker(
             config, _noting(backends_of(config, backends.current), running), store, metrics
         )
         executor = await stack.enter_async_context(opening)
-        _show_load(executor, stack.enter_context(watching_loop_lag(metrics.record)), metrics)
+        show_load(executor, stack.enter_context(watching_loop_lag(metrics.record)), metrics)
         changes = ConfigChanges(_setup_of(config, executor), store)
         with _as_setup_error():
             await changes.check(cancel_pending)
@@ -128,7 +129,7 @@ async def run_worker(
 
         def reconfigure(changed: Config) -> None:
             _allow_files(changed, is_embedded)
-            _show_servers(_labels_of(changed, backends), executor, metrics)
+            show_servers(_labels_of(changed, backends), executor, metrics)
             admission.reconfigure(changed)
             coordinator.reconfigure(changed)
 
@@ -346,21 +347,3 @@ def _allow_files(config: Config, is_embedded: bool) -> None:
     """An embedded worker's process, and so its limits, are the host program's."""
     if shortage := (file_shortage if is_embedded else raise_file_limit)(config.server.max_inflight):
         logger.warning("%s", shortage)
-
-
-def _show_load(executor: Executor, own_lag_s: Callable[[], float], metrics: WorkerMetrics) -> None:
-    metrics.inflight.set_function(lambda: executor.load().inflight)
-    metrics.scoring_queue_groups.set_function(lambda: executor.load().groups_to_score)
-    metrics.loop_lag_s.set_function(lambda: max(own_lag_s(), executor.load().loop_lag_s))
-    _show_servers(metrics.backends, executor, metrics)
-
-
-def _show_servers(names: Sequence[str], executor: Executor, metrics: WorkerMetrics) -> None:
-    def is_up(name: str) -> bool:
-        server = executor.load().servers.get(name)
-        return server is not None and server.state != "down"
-
-    metrics.add_backends(names)
-    metrics.backend_up.clear()
-    for name in names:
-        metrics.backend_up.labels(name).set_function(functools.partial(is_up, name))

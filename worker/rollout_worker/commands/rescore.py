@@ -22,7 +22,7 @@ from rollout_worker.rewards.calling import run_rewards
 from rollout_worker.rewards.loading import needs_token_ids
 from rollout_worker.rollout.user_code import UserCode, load_user_code
 from rollout_worker.scoring.group_metrics import reward_metrics
-from rollout_worker.scoring.scorer import Scorer, can_be_scored
+from rollout_worker.scoring.scorer import Scorer, scorable_of
 from rollout_worker.store.reading import finished_groups
 
 _FLIPS_SHOWN = 20
@@ -64,11 +64,7 @@ def _next_batch(groups: Iterator[RolloutGroup], max_groups: int) -> list[Rollout
 async def _raw_scores(
     group: RolloutGroup, config: Config, user_code: UserCode
 ) -> dict[int, dict[str, Score]]:
-    scorable = {index: item for index, item in enumerate(group.completions) if can_be_scored(item)}
-    if group.teacher:  # one that its teacher failed on must not become a sample now
-        scorable = {
-            index: item for index, item in scorable.items() if item.turns[0].teacher_logprobs is not None
-        }
+    scorable = scorable_of(group.completions, needs_teacher=bool(group.teacher))
     if not scorable or not any(item.rewards for item in group.completions):  # it was stopped before scoring
         return {}
     # An environment's instance or an agent is gone, so the reward that it gave stands.

@@ -2,7 +2,6 @@
 
 - Slots go to rollouts in the order in which their groups were started, so that older groups finish first.
 - A rollout gives its slot back before its group is scored.
-- A group with a teacher gets its logprobs before its rewards, and is in the scoring queue meanwhile.
 - While the scoring queue is full there are no free slots, so slow rewards hold generation back.
 """
 
@@ -11,9 +10,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from rollout_metrics.events import Emit, RolloutEnded
@@ -27,11 +25,11 @@ from rollout_worker.config import BackendConfig, Config
 from rollout_worker.config.live import Update
 from rollout_worker.executors.protocol import GroupRun, Load, ServerView
 from rollout_worker.executors.reward_sets import RewardSets
+from rollout_worker.executors.scoring_stage import ScoringStage
 from rollout_worker.executors.slots import Slots
 from rollout_worker.gateway.listener import Gateway
-from rollout_worker.isolation.outcomes import Score, redacted
+from rollout_worker.isolation.outcomes import Score
 from rollout_worker.logs import RareWarnings, Redactor
-from rollout_worker.rewards.calling import run_rewards
 from rollout_worker.rollout.agents.rollout import AgentRollout
 from rollout_worker.rollout.assembly import missing_name, rollouts_of
 from rollout_worker.rollout.loop import RolloutServices
@@ -39,8 +37,7 @@ from rollout_worker.rollout.model import Model, load_model
 from rollout_worker.rollout.preflight import largest_context
 from rollout_worker.rollout.teachers import Teacher, open_teachers
 from rollout_worker.rollout.user_code import UserCode, load_user_code
-from rollout_worker.scoring.scorer import can_be_scored
-from rollout_worker.timing import CriticalPath, RolloutClock, Step, slowest_path
+from rollout_worker.timing import RolloutClock, slowest_path
 
 logger = logging.getLogger(__name__)
 
@@ -60,34 +57,6 @@ class AnyRollout(Protocol):
 
 async def _raise(error: Exception) -> None:
     raise error
-
-
-def _size_bytes(completion: RolloutCompletion) -> int:
-    """About what it holds in memory."""
-    size_bytes = 0
-    for turn in completion.turns:
-        arrays = turn.prompt_ids, turn.generation_ids, turn.generation_logprobs, turn.tool_response_ids
-        size_bytes += sum(array.nbytes for array in arrays if array is not None)
-        size_bytes += sum(sys.getsizeof(value) for message in turn.messages for value in message.values())
-    return size_bytes
-
-
-def _begin_step(run: GroupRun, step: Step | None) -> CriticalPath:
-    """End the step that the run is in. None is for a run that has ended."""
-    path = CriticalPath(run.spent(), step, time.time())
-    run.critical_path = lambda: path
-    return path
-
-
-def _begin_scoring(run: GroupRun) -> None:
-    """All its time counts for a reward that still runs, or else for the last to end."""
-    path, names, ended = _begin_step(run, None), run.spec.rewards, run.reward_s
-
-    def slowest_reward() -> str:
-        return next((name for name in names if name not in ended), next(reversed(ended), ""))
-
-    run.scoring_started_at = path.since_at
-    run.critical_path = lambda: path._replace(step=("scoring", slowest_reward()))
 
 
 @contextlib.asynccontextmanager
@@ -122,21 +91,22 @@ class LocalExecutor:
         self.catalog = user_code.toolbox.catalog()
         self.model, self._user_code, self._servers = model, user_code, servers
         self._config, self._agents, self.gateway = config, config.agents, gateway
-        self._emit, self._redact = emit, Redactor(config.secrets)
-        self._rewards, self._bytes_to_score = rewards, 0
-        self._teachers = teachers
-        self._scoring_version: str | None = None
-        self._slots, self._scorers = Slots(config.server.max_inflight), Slots(config.scoring.concurrency)
-        self._unfinished_rollouts = self._running_rollouts = self._groups_to_score = 0
+        self._emit, self._rewards, self._teachers = emit, rewards, teachers
+        self._slots = Slots(config.server.max_inflight)
+        self._unfinished_rollouts = self._running_rollouts = 0
         self._rollout_tasks = BackgroundTasks()
         # Work that goes on after its group was stopped: closing environments, and rewards.
         self._detached = BackgroundTasks()
+        redact = Redactor(config.secrets)
+        self.scoring = ScoringStage(
+            config.scoring, rewards, teachers, redact, self._detached, lambda: self.on_room()
+        )
         detach = functools.partial(self._detached.start, name="closing an environment")
         self.services = RolloutServices(
             deadline_s=config.rollout.deadline_s,
             max_turn_output_chars=config.rollout.max_turn_output_chars,
             emit=emit,
-            redact=self._redact,
+            redact=redact,
             warnings=RareWarnings(logger),
             server_problems=servers.problems,
             unavailable_s=servers.unavailable_s,
@@ -175,16 +145,8 @@ class LocalExecutor:
                 await executor._close()
 
     @property
-    def is_scoring_behind(self) -> bool:
-        limits = self._config.scoring
-        return (
-            self._groups_to_score >= limits.max_queued_groups
-            or self._bytes_to_score >= limits.max_queued_mb * 2**20
-        )
-
-    @property
     def free_slots(self) -> int:
-        return 0 if self.is_scoring_behind else self._slots.size - self._unfinished_rollouts
+        return 0 if self.scoring.is_behind else self._slots.size - self._unfinished_rollouts
 
     def load(self) -> Load:
         servers = {
@@ -193,7 +155,12 @@ class LocalExecutor:
         }
         draining = tuple(server.name for server in self._servers.draining)
         return Load(
-            self._running_rollouts, self._groups_to_score, servers, 0.0, self._bytes_to_score, draining
+            self._running_rollouts,
+            self.scoring.queued_groups,
+            servers,
+            0.0,
+            self.scoring.queued_bytes,
+            draining,
         )
 
     async def steer(self, policy: PolicyState, is_paused: bool) -> None:
@@ -204,10 +171,9 @@ class LocalExecutor:
         await self._rewards.prepare(update.laid_over(self._config))
 
     async def apply(self, update: Update) -> None:
-        await self.prepare(update)
-        self._config = config = update.laid_over(self._config)
-        self._rewards.use_prepared()
-        self._scoring_version, limits = update.scoring_version, config.rollout
+        config = update.laid_over(self._config)
+        await self._rewards.prepare(config)
+        self._config, limits = config, config.rollout
         self._servers.set_limits(limits)
         if update.backends is not None:
             self._servers.replace(update.backends)
@@ -216,7 +182,7 @@ class LocalExecutor:
         )
         self._user_code.make_room(update.max_inflight)
         self._slots.resize(update.max_inflight)
-        self._scorers.resize(config.scoring.concurrency)
+        self.scoring.apply(config.scoring, update.scoring_version)
         self.on_room()
 
     def start(
@@ -299,64 +265,17 @@ class LocalExecutor:
         run.generation_s = time.perf_counter() - started_at
         if run.fate is None:
             # A task, so that `run.stop` can cancel it. What it raises is handed on to the caller.
-            run.tasks = [asyncio.create_task(self._score(run, [item.own_score for item in rollouts]))]
+            run.tasks = [asyncio.create_task(self.scoring.score(run, self._own_scores(run.spec, rollouts)))]
             rollouts.clear()  # their prompts and environments are not needed any more
             (outcome,) = await asyncio.gather(*run.tasks, return_exceptions=True)
-            _begin_step(run, None)
+            run.begin_step(None)
             if isinstance(outcome, Exception):
                 raise outcome
 
-    @contextlib.contextmanager
-    def _in_scoring_queue(self, size_bytes: int) -> Iterator[None]:
-        self._groups_to_score += 1
-        self._bytes_to_score += size_bytes
-        try:
-            yield
-        finally:
-            self._groups_to_score -= 1
-            self._bytes_to_score -= size_bytes
-            self.on_room()
-
-    async def _teach(
-        self, run: GroupRun, teacher: Teacher, scorable: dict[int, RolloutCompletion]
-    ) -> dict[int, RolloutCompletion]:
-        """Return those that got its logprobs. The others are not scored, and so yield no sample."""
-        _begin_step(run, ("teacher", teacher.name))
-        with self._in_scoring_queue(sum(map(_size_bytes, run.completions))):
-            run.teacher_metrics = await teacher.teach(list(scorable.values()))
-        return {index: item for index, item in scorable.items() if item.turns[0].teacher_logprobs is not None}
-
-    async def _score(self, run: GroupRun, own_scores: list[Score]) -> None:
-        spec = run.spec
-        scorable = {index: item for index, item in enumerate(run.completions) if can_be_scored(item)}
-        if scorable and spec.teacher:
-            scorable = await self._teach(run, self._teachers[spec.teacher], scorable)
-        if not scorable:
-            return
-        queued_at = time.perf_counter()
-        size_bytes = sum(map(_size_bytes, run.completions)) if self._scorers.is_full else 0
-        _begin_step(run, ("scoring_wait", ""))
-        with self._in_scoring_queue(size_bytes):
-            await self._scorers.acquire()
-        started_at = time.perf_counter()
-        run.scoring_wait_s = started_at - queued_at
-        _begin_scoring(run)
-        (by_name, give_back), run.scoring_version = self._rewards.borrow(), self._scoring_version
-        rewards = {name: by_name[name] for name in spec.rewards}
-        # If the group is stopped now, its rewards run on: killing a warm process would cost other groups.
-        scoring = self._detached.start(
-            run_rewards(rewards, spec.prompt, spec.data, list(scorable.values()), run.reward_s),
-            "scoring a group",
-        )
-        scoring.add_done_callback(lambda _: self._scorers.release())
-        scoring.add_done_callback(lambda _: give_back())
-        columns = await asyncio.shield(scoring)
-        run.scoring_s = time.perf_counter() - started_at
+    def _own_scores(self, spec: GroupSpec, rollouts: list[AnyRollout]) -> dict[str, list[Score]]:
+        names = []
         if spec.environment and self._user_code.toolbox.environments[spec.environment].gives_reward:
-            columns[spec.environment] = [own_scores[index] for index in scorable]
+            names.append(spec.environment)
         if spec.agent and self._agents[spec.agent].gives_reward:
-            columns[spec.agent] = [own_scores[index] for index in scorable]
-        for row, index in enumerate(scorable):
-            run.scores[index] = {
-                name: redacted(column[row], self._redact) for name, column in columns.items()
-            }
+            names.append(spec.agent)
+        return {name: [item.own_score for item in rollouts] for name in names}

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -59,6 +60,12 @@ class GroupRun:
     def spent(self) -> dict[Step, float]:
         """Seconds by step along its critical path so far. The step that still goes on is the last key."""
         return self.critical_path().spent()
+
+    def begin_step(self, step: Step | None) -> CriticalPath:
+        """End the step that it is in. None is for a run that has ended."""
+        path = CriticalPath(self.spent(), step, time.time())
+        self.critical_path = lambda: path
+        return path
 
     @functools.cached_property
     def tool_metrics(self) -> dict[str, float]:

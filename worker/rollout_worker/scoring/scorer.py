@@ -30,9 +30,20 @@ class ScorerConfig(Protocol):
     def folder(self) -> Path: ...
 
 
-def can_be_scored(completion: RolloutCompletion) -> bool:
-    """Whether the model spoke, and its rollout then ended or reached a limit, rather than failed."""
-    return bool(completion.turns) and completion.stop_reason in ("completed", *TRUNCATING_STOPS)
+def scorable_of(
+    completions: Sequence[RolloutCompletion], needs_teacher: bool = False
+) -> dict[int, RolloutCompletion]:
+    """By index, those in which the model spoke, and that then ended or reached a limit, rather than failed.
+
+    With `needs_teacher`, one without a teacher's logprobs is left out, so that it yields no sample.
+    """
+    return {
+        index: item
+        for index, item in enumerate(completions)
+        if item.turns
+        and item.stop_reason in ("completed", *TRUNCATING_STOPS)
+        and not (needs_teacher and item.turns[0].teacher_logprobs is None)
+    }
 
 
 class Scorer:
@@ -70,13 +81,13 @@ class Scorer:
         for index, own in scores.items():
             self._take(completions[index], own)
         stats_before = {}
-        if self.normalizer.stats and not is_eval and not _failure_of(completions):
+        if self.normalizer.stats and not is_eval and not failure_of(completions):
             stats_before = self.normalizer.learn(completions)  # first, so that one scale holds for all
             for completion in completions:
                 if completion.reward is not None:
                     completion.normalized_rewards = self.normalizer.scaled(completion.rewards)
                     self._sum(completion)
-        if failure := _failure_of(completions, least=1 if is_eval else 2):
+        if failure := failure_of(completions, least=1 if is_eval else 2):
             return failure
         try:
             await self.credit.assign([item for item in completions if item.reward is not None], self._parts)
@@ -154,8 +165,8 @@ class Scorer:
             completion.reward = math.fsum(parts)
 
 
-def _failure_of(completions: Sequence[RolloutCompletion], least: int = 2) -> str | None:
-    """Why the group has too few scored completions to give a baseline, if it has."""
+def failure_of(completions: Sequence[RolloutCompletion], least: int = 2) -> str | None:
+    """Why the group has too few scored completions, if it has. A baseline takes two."""
     scored = sum(completion.reward is not None for completion in completions)
     if scored >= min(least, len(completions)):
         return None

@@ -1,11 +1,11 @@
 """Settles a group that has a teacher and no reward. It needs no baseline, so one completion is enough."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from rollout_schemas.records import RolloutCompletion
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.isolation.outcomes import Score
+from rollout_worker.scoring.scorer import failure_of
 
 # Its zeros are no rewards, so they stay out of the run's figures and the filter.
 NO_REWARD_METRICS: dict[str, float | None] = dict.fromkeys(("reward_mean", "reward_std", "zero_variance"))
@@ -22,7 +22,4 @@ def accept_unrewarded(completions: Sequence[RolloutCompletion], taught: Collecti
     """Let the completions at the indices `taught` yield samples. Return why the group fails, if it does."""
     for index in taught:
         completions[index].reward = completions[index].advantage = 0.0
-    if taught:
-        return None
-    causes = Counter(item.error or item.stop_reason for item in completions)
-    return f"0 of {len(completions)} completions were scored: {causes.most_common(1)[0][0]}"
+    return failure_of(completions, least=1)

@@ -126,7 +126,7 @@ class ExternalExecutor:
         ]
 
     def _is_held(self) -> bool:
-        return self._is_paused or self._here.is_scoring_behind
+        return self._is_paused or self._here.scoring.is_behind
 
     def _has_room(self) -> None:
         self.sessions.review()

@@ -33,6 +33,15 @@ def test_every_field_parameter_and_operation_has_a_description_and_every_reply_a
     assert [name for name, item in described.items() if not item.get("description")] == []
 
 
+def test_a_new_request_field_has_its_default_in_words_so_that_generated_clients_may_leave_it_out():
+    schemas = json.loads(schema_files()["openapi.json"])["components"]["schemas"]
+    group, claim = schemas["GroupRequest"]["properties"], schemas["ClaimRequest"]["properties"]
+
+    assert {name for name, field in {**group, **claim}.items() if "default" in field} == {"data", "n"}
+    assert group["purpose"]["description"].endswith('Default: `"train"`.')
+    assert claim["max_sessions"]["description"].endswith("Default: `1`.")
+
+
 async def test_stats_with_every_section_on_has_the_declared_keys_and_no_other(start_worker, server, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "hi", "n": 2}\n' * 2)
     code = "async def reverse(completions, **_): return [float(-i) for i in range(len(completions))]"

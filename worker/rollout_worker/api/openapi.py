@@ -1,6 +1,7 @@
 """The OpenAPI document: FastAPI describes the routes and requests, and msgspec the replies."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -26,6 +27,25 @@ Request bodies are JSON, whatever their content type says, and may be gzipped. N
 little-endian int32 or float32 bytes.
 """
 
+# The request fields that were released with a `default`. Any other's is given in its description.
+_RELEASED_DEFAULTS = {
+    "ChatFunction": ("arguments",),
+    "GivenCompletion": ("model_version",),
+    "GroupRequest": ("data", "n"),
+    "LeaseRequest": ("max_groups", "min_groups", "wait_s", "ttl_s"),
+    "Sampling": (
+        "max_tokens",
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+        "stop",
+        "extra",
+    ),
+    "ScoreRequest": ("data",),
+}
+
 
 def openapi_document(routers: Sequence[APIRouter]) -> Json:
     routes = [route for router in routers for route in router.routes if isinstance(route, RecordRoute)]
@@ -43,17 +63,20 @@ def openapi_document(routers: Sequence[APIRouter]) -> Json:
             schema["required"] = _always_sent(record, schema["properties"])
     requests = document["components"]["schemas"]
     del requests["HTTPValidationError"], requests["ValidationError"]  # FastAPI's form of error is never sent
-    # Generated clients must send each field that has a default, so their programs would break on a new one.
-    for name, field in (
-        item for schema in requests.values() for item in schema.get("properties", {}).items()
-    ):
-        if field.get("default") is False or name == "purpose":
-            field.pop("default", None)
+    for name, schema in requests.items():
+        _describe_defaults(schema.get("properties", {}), kept=_RELEASED_DEFAULTS.get(name, ()))
     document["components"] = {
         "schemas": dict(sorted({**requests, **replies}.items())),
         "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
     }
     return document
+
+
+def _describe_defaults(properties: Json, kept: Collection[str]) -> None:
+    """Generated clients must send each field with a `default`, so a new one would break their programs."""
+    for name, field in properties.items():
+        if "default" in field and name not in kept:
+            field["description"] += f" Default: `{json.dumps(field.pop('default'))}`."
 
 
 def _always_sent(record: type[Record], properties: Json) -> list[str]:

@@ -1,7 +1,8 @@
 """Records to training samples."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def to_samples(group: RolloutGroup) -> list[RolloutSample]:
     samples = []
     for index, completion in enumerate(group.completions):
         if completion.reward is not None:
-            runs = list(_unbroken_runs(completion.turns))
+            runs = _sampled_runs(completion.turns)
             samples += [_sample(group, index, run, number, len(runs)) for number, run in enumerate(runs)]
     return samples
 
@@ -47,11 +48,14 @@ def tool_metrics(turns: Iterable[TurnRecord], offered: Collection[str]) -> dict[
     return metrics
 
 
-def _unbroken_runs(turns: list[TurnRecord]) -> Iterator[range]:
+def unbroken_runs(turns: Sequence[TurnRecord]) -> list[range]:
+    """The indices of the turns that continue one prompt, for each turn that has a prompt of its own."""
     starts = [index for index, turn in enumerate(turns) if turn.prompt_ids is not None]
-    for start, end in zip(starts, [*starts[1:], len(turns)], strict=False):
-        if any(len(turn.generation_ids) for turn in turns[start:end]):
-            yield range(start, end)
+    return [range(start, end) for start, end in itertools.pairwise([*starts, len(turns)])]
+
+
+def _sampled_runs(turns: list[TurnRecord]) -> list[range]:
+    return [run for run in unbroken_runs(turns) if any(len(turns[index].generation_ids) for index in run)]
 
 
 def _sample(group: RolloutGroup, index: int, run: range, number: int, count: int) -> RolloutSample:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rollout_metrics.aggregates.strings import fingerprint
@@ -22,6 +22,17 @@ def usual_ks(most: int) -> list[int]:
     """The values of k to report for tasks of up to `most` scored rollouts: powers of two, and `most`."""
     most = min(_MAX_K, most)
     return sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+
+
+def mean_passes(outcomes: Mapping[tuple[int, int], int]) -> Iterator[tuple[int, float, int]]:
+    """Each usual k, the mean pass@k of the tasks that have k scored rollouts, and how many those are.
+
+    `outcomes` counts the tasks by their scored and solved rollouts.
+    """
+    for k in usual_ks(max((scored for scored, _ in outcomes), default=0)):
+        able = {counts: tasks for counts, tasks in outcomes.items() if counts[0] >= k}
+        passed = math.fsum(pass_at_k(*counts, k) * tasks for counts, tasks in able.items())
+        yield k, passed / sum(able.values()), sum(able.values())
 
 
 class Passes:
@@ -67,12 +78,10 @@ class Passes:
     def report(self) -> dict[str, Any] | None:
         if not (self._scored or self._unscored):
             return None
-        outcomes, values = Counter(self._tasks.values()), []
-        for k in usual_ks(max((scored for scored, _ in outcomes), default=0)):
-            able = {counts: tasks for counts, tasks in outcomes.items() if counts[0] >= k}
-            tasks = sum(able.values())
-            passed = math.fsum(pass_at_k(*counts, k) * tasks for counts, tasks in able.items())
-            values.append({"k": k, "pass": passed / tasks, "tasks": tasks << self._halvings})
+        values = [
+            {"k": k, "pass": mean, "tasks": tasks << self._halvings}
+            for k, mean, tasks in mean_passes(Counter(self._tasks.values()))
+        ]
         return {
             "tasks": len(self._tasks) << self._halvings,
             "scored": self._scored,

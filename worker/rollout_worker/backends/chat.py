@@ -10,6 +10,7 @@ from rollout_schemas.records import Int32Array, Message
 from rollout_worker.backends.exchange import (
     NO_PENALTIES,
     BackendError,
+    ChoiceLogprobs,
     Exchange,
     Generation,
     ServerSpan,
@@ -84,19 +85,11 @@ class _NemoTokens(msgspec.Struct, gc=False):
     generation_log_probs: list[float | None] | None = None
 
 
-class _Logprob(msgspec.Struct, gc=False):
-    logprob: float | None = None
-
-
-class _Logprobs(msgspec.Struct, gc=False):
-    content: list[_Logprob] | None = None
-
-
 class _Choice(msgspec.Struct, gc=False):
     message: msgspec.Raw
     finish_reason: str | None = None
     token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: ChoiceLogprobs | None = None
     weight_versions: list[ServerSpan] | None = None
 
 

@@ -94,6 +94,16 @@ class ServerSpan(msgspec.Struct, gc=False):
     end: int
 
 
+class TokenLogprob(msgspec.Struct, gc=False):
+    """A token's entry in a reply of OpenAI's form."""
+
+    logprob: float | None = None
+
+
+class ChoiceLogprobs(msgspec.Struct, gc=False):
+    content: list[TokenLogprob] | None = None
+
+
 class Generation(msgspec.Struct, gc=False):
     """One reply. A server that renders the prompt also gives `prompt_ids` and its output `items`."""
 

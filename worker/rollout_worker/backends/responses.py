@@ -14,6 +14,7 @@ from rollout_worker.backends.exchange import (
     Exchange,
     Generation,
     Target,
+    TokenLogprob,
     cached_count,
     checked_ids,
     checked_tokens,
@@ -59,14 +60,10 @@ class _Incomplete(msgspec.Struct):
     reason: str | None = None
 
 
-class _Logprob(msgspec.Struct, gc=False):
-    logprob: float | None = None
-
-
 class _Part(msgspec.Struct):
     text: str | None = None
     refusal: str | None = None
-    logprobs: list[_Logprob] | None = None
+    logprobs: list[TokenLogprob] | None = None
 
 
 class _Output(msgspec.Struct):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout_schemas.records import Int32Array, TurnRecord
+from rollout_schemas.samples import unbroken_runs
 from rollout_worker.shared_prompts import WholePrompts
 
 
@@ -21,14 +22,13 @@ class TokenSequence(NamedTuple):
 
 
 def sequences_of(turns: Sequence[TurnRecord]) -> Iterator[TokenSequence]:
-    starts = [index for index, turn in enumerate(turns) if turn.prompt_ids is not None]
     prompts = WholePrompts()
-    for start, end in zip(starts, [*starts[1:], len(turns)], strict=False):
+    for run in unbroken_runs(turns):
         pieces, places, size = [], [], 0
-        prompt_ids = turns[start].prompt_ids
+        prompt_ids = turns[run.start].prompt_ids
         assert prompt_ids is not None
         context = prompts.of(prompt_ids)
-        for turn in turns[start:end]:
+        for turn in turns[run.start : run.stop]:
             pieces += [context, turn.generation_ids]
             first, size = size + len(context), size + len(context) + len(turn.generation_ids)
             places.append((turn, slice(first, size)))

@@ -14,6 +14,7 @@ from rollout_schemas.records import ImageSpan, Int32Array
 from rollout_worker.backends.exchange import (
     NO_PENALTIES,
     BackendError,
+    ChoiceLogprobs,
     Exchange,
     Generation,
     ServerSpan,
@@ -91,18 +92,10 @@ def _is_same_text(sent: Int32Array, texts: list[Int32Array]) -> bool:
     return len(sent) in starts
 
 
-class _Logprob(msgspec.Struct, gc=False):
-    logprob: float | None = None
-
-
-class _Logprobs(msgspec.Struct, gc=False):
-    content: list[_Logprob] | None = None
-
-
 class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: ChoiceLogprobs | None = None
     weight_versions: list[ServerSpan] | None = None
 
 

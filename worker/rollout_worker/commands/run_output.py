@@ -10,7 +10,6 @@ import fcntl
 import glob
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from types import TracebackType
 from typing import BinaryIO, Self
 
 from rollout_worker.errors import SetupError
+from rollout_worker.store.reading import PARTIAL_ENDING
 
 
 class RunOutput:
@@ -123,7 +123,7 @@ class RunOutput:
 def partial_files(out: Path) -> list[Path]:
     """What runs left that were to replace `out`."""
     paths = sorted(out.parent.glob(f"{glob.escape(out.name)}.*partial"))
-    return [path for path in paths if re.fullmatch(r"(\.\d+)?\.partial", path.name.removeprefix(out.name))]
+    return [path for path in paths if PARTIAL_ENDING.fullmatch(path.name.removeprefix(out.name))]
 
 
 def waiting_folders(out: Path) -> list[Path]:

@@ -1,12 +1,11 @@
 """The evaluations that are under way. These records are stored, so a new field needs a default."""
 
-import math
 import secrets
 from collections.abc import Callable
 
 import msgspec
 
-from rollout_metrics.aggregates.passes import pass_at_k, usual_ks
+from rollout_metrics.aggregates.passes import mean_passes
 from rollout_metrics.task_mean import TaskMean
 from rollout_schemas.evals import EvalResult
 from rollout_worker.store.database import Transaction
@@ -50,7 +49,6 @@ class Progress(msgspec.Struct):
                 self.versions = [min(seen), max(seen)]
 
     def result(self, finished_at: float | None = None) -> EvalResult:
-        most = max((scored for scored, _ in self.outcomes), default=0)
         return EvalResult(
             name=self.name,
             number=self.number,
@@ -62,16 +60,12 @@ class Progress(msgspec.Struct):
             unscored=self.unscored,
             reward_mean=self.reward.mean if self.outcomes else None,
             reward_stderr=self.reward.stderr,
-            pass_at={str(k): self._pass_at(k) for k in usual_ks(most)},
+            pass_at={str(k): mean for k, mean, _ in mean_passes(self.outcomes)},
             oldest_version=min(self.versions, default=None),
             newest_version=max(self.versions, default=None),
             started_at=self.started_at,
             finished_at=finished_at,
         )
-
-    def _pass_at(self, k: int) -> float:
-        able = {counts: tasks for counts, tasks in self.outcomes.items() if counts[0] >= k}
-        return math.fsum(pass_at_k(*counts, k) * tasks for counts, tasks in able.items()) / sum(able.values())
 
 
 class Series(msgspec.Struct):

@@ -74,13 +74,16 @@ def _require_fit(samples: list[RolloutSample], group_size: int, max_token_len: i
 def _row(group: RolloutGroup, sample: RolloutSample) -> dict[str, Any]:
     completion, is_sampled = group.completions[sample.completion_index], sample.completion_mask == 1
     prompt, said = conversation_of(group, sample)
-    has_turn_credit = any(turn.advantage is not None for turn in completion.turns)
-    outcome = np.where(is_sampled, sample.advantage or 0.0, 0.0)  # not rounded to float32
+    advantages = (
+        sample.token_advantages
+        if any(turn.advantage is not None for turn in completion.turns)
+        else np.where(is_sampled, sample.advantage or 0.0, 0.0)  # not rounded to float32
+    )
     return {
         "tokens": sample.input_ids,
         "masks": np.where(is_sampled, sample.input_ids, _CONTEXT_MASK),
         "inference_logprobs": np.where(is_sampled, sample.old_log_probs, _CONTEXT_LOGPROB),
-        "advantages": sample.token_advantages if has_turn_credit else outcome,
+        "advantages": advantages,
         "scores": completion.reward,
         "messages": [message | {"content": message.get("content") or ""} for message in prompt + said],
         "overrides": {"completion_index": sample.completion_index, "model_version": sample.model_version},

@@ -20,6 +20,9 @@ from rollout_worker.store.groups import StoredGroup, time_columns
 from rollout_worker.store.migrations import readable_version
 from rollout_worker.text_files import open_text
 
+# `run` writes to a file with this ending until it may replace an earlier run's.
+PARTIAL_ENDING = re.compile(r"(\.\d+)?\.partial$")
+
 
 class _Versioned(Protocol):
     format_version: int
@@ -40,7 +43,7 @@ def stored_image(source: Path, sha256: str) -> bytes:
     try:
         if path.name != FILE_NAME:
             # An interrupted run's `.partial` file shares the folder of the file that it was to replace.
-            whole = path.with_name(re.sub(r"(\.\d+)?\.partial$", "", path.name))
+            whole = path.with_name(PARTIAL_ENDING.sub("", path.name))
             return read_image(folder_beside(whole), sha256)
         with contextlib.closing(sqlite3.connect(read_only_uri(path), uri=True)) as connection:
             return images.read(connection, sha256)

@@ -33,7 +33,14 @@ VALUES = r"""
 0.25 | 25\% ; 1/4 ; .25 ; ¼ | 25
 \frac{1}{3} | 0.333333 ; 0.3333333333 ; 1/3 ; \dfrac13 ; 3^{-1} | 0.33 ; 0.3 ; \frac{333333}{1000000}
 6 | 2(3) ; (2)(3) ; 3! ; 12(\frac12) ; 2 \log_2(8) | 5
-90^\circ | 90 ; 90° ; 90 degrees ; 90^{\circ} | 180^\circ ; 90 \text{ radians}
+90^\circ | 90 ; 90° ; 90 degrees ; 90^{\circ} ; \pi/2 ; \frac{\pi}{2} \text{ radians} | 180^\circ ; 90 \text{ radians} ; \pi ; \frac{\pi}{2} \text{ cm}
+\frac{\pi}{2} | 90° ; \theta = 90 degrees | 90 ; 45° ; 90^\circ C
+3 | x = 3 ; f(2) = 3 ; a + b = 3 ; AB = 3 ; 1 x 3 = 3 ; x = 2y + 1 = 3 | 2x+1=3 ; x^2 = 3 ; \frac{x}{2} = 3 ; 2x = 1 + 2 = 3
+18 | exactly 18 | at least 18 ; At most 18 ; \text{at least } 18 ; 18 at most ; over 18 ; up to 18 days
+at least 18 | 18 | 19
+\{1,2\} | 2, 1 ; \{2, 1\} | (1,2) ; [1,2] ; (2,1)
+\{1,2,3\} | 3, 2, 1 | (1,2,3)
+(1,2) | 1, 2 ; 1 < x < 2 | \{1,2\}
 25^\circ C | 25 °C ; 25 degrees Celsius ; 25 | 25^\circ F
 52_8 | 52_{8} ; 52 | 52_9 ; 42_8
 listen | listen ; \text{Listen} ; LISTEN | silent ; \text{silent} ; listen or silent
@@ -175,6 +182,32 @@ def test_no_answer_or_two_earn_nothing(grader, reply):
     assert not grader.is_right("9", reply)
 
 
+# Each line is: a question | its gold | right answers | wrong answers.
+QUESTIONS = r"""
+What is 2 + 3? I need it now. | 5 | 5.0 ; 3 + 2 = 5 ; x = 5 | 3 + 2 ; 4 + 1 ; 2 + 3 + 0 ; 10/2 ; x = 3 + 2
+Fill in: 12 x 4 = ? | 48 | 48 | 4 \times 12 ; 4(12)
+Compute $\binom{8}{2}$. | 28 | 28 ways | \binom{8}{2} ; \binom{8}{6} ; \frac{8!}{2!6!}
+Add $\frac12 + \frac13$. | \frac{5}{6} | 5/6 ; 0.833333 | \frac13 + \frac12 ; \frac{10}{12}
+Simplify $\sqrt{20}$. | 2\sqrt{5} | \sqrt5 \cdot 2 | \sqrt{20}
+Factor $x^2 - 1$. | (x-1)(x+1) | (1+x)(x-1) | x^2 - 1 ; -1 + x^2
+How many subsets has a set of $n = 10$ items? | 1024 | 2^{10} | 2^9
+One coin shows heads with chance $\frac12$. And tails? | 0.5 | \frac12 ; 1/2 | 1
+Solve $2x + 1 = 3$, and add 2. | 3 | 1 + 2 = 3 | 2x + 1 = 3
+If $x = 1$, what is $2x + 1$? | 3 | 2x + 1 = 3 | 3x = 3
+What is the fewest buses that will do? | 18 | at least 18 | at least 17
+Find the angle in radians. | \frac{\pi}{2} | \pi/2 | 90°
+Find the angle, in degrees. | 90^\circ | 90 | \pi/2
+"""
+
+
+@pytest.mark.parametrize("line", QUESTIONS.strip().splitlines(), ids=lambda line: line.split(" | ")[0])
+def test_an_answer_must_do_what_the_question_asks(grader, line):
+    question, gold, rights, wrongs = line.split(" | ")
+    answers = [*rights.split(" ; "), *wrongs.split(" ; ")]
+    paid = [item for item in answers if grader.is_right(gold, FORMS[0].format(item), question)]
+    assert paid == rights.split(" ; ")
+
+
 def test_boxes_that_are_joined_are_one_answer(grader):
     assert grader.is_right("1,-2", r"So $x = \boxed{-2}$ or $x = \boxed{1}$.")
 
@@ -244,6 +277,14 @@ def said(text):
         ("The answer is B because C is wrong.", "B"),
         ("Answer: A. E. coli", "A"),
         ("Answer: B) C. difficile", "B"),
+        ("Option D", "D"),
+        ("I would go with D.", "D"),
+        ("It's probably D", "D"),
+        ("The data support **D**.", "D"),
+        ("D) Vitamin D", "D"),
+        ("Vitamin D", None),
+        (r"\boxed{\text{Hepatitis B}}", None),
+        ("The answer is vitamin C.", None),
         ("The answer is B or C.", None),
         ("The answer is C. Or D.", None),
         (r"\boxed{A, C}", None),

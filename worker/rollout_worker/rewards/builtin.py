@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from rollout_worker.failures import CallError, describe
-from rollout_worker.rewards.choices import chosen_letter, gold_letter
+from rollout_worker.rewards.choices import chosen_letter, gold_letter, is_only_in_names
 from rollout_worker.rewards.final_answer import after_reasoning, final_answer
 from rollout_worker.rewards.time_limits import TimedGrader
 
@@ -95,7 +95,9 @@ class Choice:
 
     def _grade(self, answer: Any, text: str) -> float:
         letters = [self._letter(gold) for gold in _golds(answer)]
-        return float(chosen_letter(final_answer(text)[0], max("J", *letters)) in letters)
+        said = final_answer(text)[0]
+        letter = chosen_letter(said, max("J", *letters))
+        return float(letter is not None and letter in letters and not is_only_in_names(letter, said))
 
     def _letter(self, gold: str) -> str:
         if gold.isdecimal() and self._first_number is not None and 0 <= int(gold) - self._first_number < 26:

@@ -17,6 +17,11 @@ _OTHER_LABEL = re.compile(
     r"|(?<![\w\u00b0])([A-Z])(?:\)(?! (?:is|are|was|does|would))|:)"
 )
 _REASON = re.compile(r"\b(?:because|since|not|rather than|instead of|whereas|while)\b|n't\b")
+# After any other word, a bare letter is part of a name, as in "vitamin D".
+_LEAD_IN = re.compile(
+    r"(?i)option|choice|answer|letter|is|was|be|.+['\u2019]s|so|thus|hence|therefore|then|\w+ly|maybe|perhaps"
+    r"|(?:choose|chose|pick|select|say|think|believe|guess|leave|get|give)(?:s|ed|ing)?|with|for|to|that|but"
+)
 
 
 def gold_letter(gold: str) -> str | None:
@@ -42,6 +47,13 @@ def chosen_letter(answer: str, last_option: str) -> str | None:
         named = {letter for item in sentences for letter in _claimed(item)}
     named = {letter for letter in named if letter <= last_option}
     return named.pop() if len(named) == 1 else None
+
+
+def is_only_in_names(letter: str, answer: str) -> bool:
+    """Whether the answer has the letter only at the end of names, such as "Vitamin D"."""
+    text = _MARKUP.sub("", answer.replace(f"*{letter}*", f"({letter})"))
+    uses = re.findall(rf"(?:\b([a-zA-Z'\u2019]+) +)?\b{letter}\b(\)?)", text)
+    return bool(uses) and all(word and not (bracket or _LEAD_IN.fullmatch(word)) for word, bracket in uses)
 
 
 def _claimed(sentence: str) -> list[str]:

@@ -13,7 +13,13 @@ import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import verify
-from math_verify.grader import is_equation, is_relation, should_treat_as_complex, take_last_relation
+from math_verify.grader import (
+    is_equation,
+    is_relation,
+    should_treat_as_complex,
+    take_first_relation,
+    take_last_relation,
+)
 
 # A decimal stands for a value of which it is a rounding, if it is at least this near.
 _ROUNDING_TOLERANCE = 1e-5
@@ -84,6 +90,17 @@ def are_equal(gold: Any, answer: Any, rel_tol: float | None) -> bool:
         ):
             return is_near
     return bool(verify(gold, answer, float_rounding=15, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+def first_side(value: Any) -> Any:
+    """The left of an equation, or of a chain of them. None for anything else."""
+    return take_first_relation(value).lhs if is_equation(value) else None
+
+
+def are_set_and_sequence(one: Any, other: Any) -> bool:
+    """Whether `one` has several items in no order, and `other` is a tuple, an interval or a matrix."""
+    is_set = isinstance(_unwrapped(one), sympy.FiniteSet)
+    return is_set and isinstance(_unwrapped(other), sympy.Tuple | sympy.Interval | sympy.MatrixBase)
 
 
 def _is_assignment(value: Any) -> bool:

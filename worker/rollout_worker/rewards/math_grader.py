@@ -5,19 +5,23 @@ import logging
 import re
 from typing import Any, NamedTuple
 
+import sympy
+
 from rollout_worker.rewards.choices import chosen_letter
 from rollout_worker.rewards.final_answer import final_answer
-from rollout_worker.rewards.math_equality import are_equal, parse
+from rollout_worker.rewards.math_equality import are_equal, are_set_and_sequence, first_side, parse
 from rollout_worker.rewards.math_notation import as_words, cleaned, number_readings, undelimited, value_in
 from rollout_worker.rewards.math_units import Unit, split_unit, units_agree
+from rollout_worker.rewards.math_working import is_unsolved, is_unworked
 
 _OPTION = re.compile(r"\\text\{ ?\(?([A-J])\)? ?\}|\(([A-J])\)|([A-E])")
 # Contests' answers give an option's letter and then its value, as in `\textbf{(C)}\ 12`.
 _LABELLED = re.compile(r"\\text\{ ?(?:\(([A-E])\)|([A-E]):) ?\} ?(\S.*)|\(([A-E])\) ([-\d\\].*)")
 _CLOCK = re.compile(r"0?(\d\d?:[0-5]\d)(?![\d:])")
-_ARITHMETIC = re.compile(r"[-(]*\d[\d.)]*(?:(?:[-+*/]|\\times|\\cdot|\\div)[-(]*\d[\d.)]*)+")
+# To a question about an extreme, "at least 18" is an answer.
+_EXTREME = re.compile(r"(?i)\b(?:least|most|m(?:in|ax)imum|(?:few|small|low|larg|great|high)est)\b")
 _NO_VALUE = ("", "nan", "n/a", "null")
-_PERCENT = ("%^1",)
+_PERCENT, _DEGREES, _RADIANS = ("%^1",), ("deg^1",), ("rad^1",)
 # Of a reply that marks no answer, only the end is read.
 _MAX_ANSWER_CHARS = 4000
 
@@ -27,6 +31,7 @@ class _Value(NamedTuple):
 
     parsed: Any
     unit: Unit
+    has_braces: bool
 
 
 class MathGrader:
@@ -44,7 +49,7 @@ class MathGrader:
         wanted, is_gold_marked = final_answer(gold.rpartition("####")[2])
         wanted = cleaned(wanted)
         answer, is_marked = final_answer(reply)
-        answer = answer[-_MAX_ANSWER_CHARS:]
+        answer, question = answer[-_MAX_ANSWER_CHARS:], question[-_MAX_ANSWER_CHARS:]
         if wanted.casefold() in _NO_VALUE:
             raise _unreadable(gold)
         if option := _OPTION.fullmatch(undelimited(wanted)):
@@ -68,7 +73,8 @@ class MathGrader:
         is_prose = not is_gold_marked and "$" not in wanted and "\\" not in wanted
         if is_prose and len(re.findall(r"\b[a-zA-Z]{4,}\b", wanted)) > 3:
             raise _unreadable(gold)  # a worked solution that does not say which value is its answer
-        wanted, answer = value_in(wanted, True), value_in(answer, is_marked)
+        may_be_bound = bool(_EXTREME.search(question)) or not value_in(wanted, True, may_be_bound=False)
+        wanted, answer = value_in(wanted, True), value_in(answer, is_marked, may_be_bound)
         golds = self._values(wanted, self._decimal_comma)
         if not golds:
             raise _unreadable(gold)
@@ -76,14 +82,26 @@ class MathGrader:
             return True
         if re.fullmatch(r"\d{4}-\d\d-\d\d", wanted):
             return False  # a date is no subtraction
-        if _repeats_arithmetic(answer, question) and wanted.strip("-{}").isdecimal():
-            return False
         times = [found[1] for found in map(_CLOCK.match, (wanted, answer)) if found]
         if len(set(times)) > 1:
             return False  # 4:30 is not 2:15, though the ratios are equal
+
+        def equals_gold(latex: str) -> bool:
+            return self._equals_any(golds, latex, question)
+
+        return equals_gold(answer) and not is_unworked(wanted, answer, question, equals_gold)
+
+    def _equals_any(self, golds: list[_Value], answer: str, question: str) -> bool:
         try:
             return not as_words(answer) and any(
-                self._are_equal(one, other) for other in self._values(answer, None) for one in golds
+                self._are_equal(one, other, question)
+                and (
+                    other.unit
+                    or one.parsed.free_symbols
+                    or not is_unsolved(answer, first_side(other.parsed), question)
+                )
+                for other in self._values(answer, None)
+                for one in golds
             )
         except MemoryError:
             raise
@@ -97,9 +115,16 @@ class MathGrader:
         if rounded and not unit:
             unit = split_unit(rounded.strip())[1]
         readings = [self._parse(item) for item in number_readings(value, decimal_comma) if item]
-        return [_Value(item, unit) for item in readings if item is not None]
+        return [_Value(item, unit, "\\{" in value) for item in readings if item is not None]
 
-    def _are_equal(self, gold: _Value, answer: _Value) -> bool:
+    def _are_equal(self, gold: _Value, answer: _Value, question: str) -> bool:
+        if any(
+            one.has_braces and are_set_and_sequence(one.parsed, other.parsed)
+            for one, other in ((gold, answer), (answer, gold))
+        ):
+            return False
+        if angles := _in_radians(gold, answer, question):
+            return are_equal(*angles, self._rel_tol)
         if not units_agree(gold.unit, answer.unit):
             return False
         if are_equal(gold.parsed, answer.parsed, self._rel_tol):
@@ -137,10 +162,18 @@ def _stated_words(answer: str, is_marked: bool) -> str:
     return set_off[0] if len(set_off) == 1 else ""
 
 
-def _repeats_arithmetic(answer: str, question: str) -> bool:
-    """The question's own sum, such as `2 + 3`, has the right value and answers nothing."""
-    answer = _squeezed(answer).rstrip("=?")
-    return bool(_ARITHMETIC.fullmatch(answer)) and answer in _squeezed(cleaned(question[-_MAX_ANSWER_CHARS:]))
+def _in_radians(gold: _Value, answer: _Value, question: str) -> tuple[Any, Any] | None:
+    """Both angles, if one is in degrees, the other has pi, and the question leaves the unit open."""
+    if (gold.unit == _DEGREES) == (answer.unit == _DEGREES):
+        return None
+    radians, name = (answer, "degree") if gold.unit == _DEGREES else (gold, "radian")
+    if radians.unit not in ((), _RADIANS) or not radians.parsed.has(sympy.pi) or name in question.lower():
+        return None
+    one, other = (
+        getattr(item.parsed, "rhs", item.parsed) * (1 if item is radians else sympy.pi / 180)
+        for item in (gold, answer)
+    )
+    return one, other
 
 
 def _squeezed(latex: str) -> str:

@@ -1,5 +1,6 @@
 """Turns the ways in which people and models write a value into LaTeX that the parser reads rightly."""
 
+import itertools
 import re
 
 from rollout_worker.rewards.math_units import is_unit_word
@@ -35,14 +36,14 @@ _REWRITES = [
         (r"(?<=\d) +(?:\\mu |[\u00b5\u03bc])([msgF])$", r" \\text{u\1}"),
         (r"(?<=\d) +(?:\\Omega|\u03a9)$", " ohm"),
         (r"\\AA\b|\u00c5", " angstrom"),
-        (r"^\\text\{([a-zA-Z ]*(?: is|not|than|:)) ?\}(?=.)", r"\1 "),
+        (r"^\\text\{([a-zA-Z ]*(?: is|not|than|least|most|:)) ?\}(?=.)", r"\1 "),
         (r"\\text\{\s*([-+$\\\d.,/% ]*|[ei])\s*\}", r" \1"),
         (r"\\text\{\s*(-?[\d.,]*\d)\s+(?=[a-zA-Z])", r"\1 \\text{"),
         (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", r"^\\circ"),
         (r"\\?%", r"\\%"),
         (r"(?i)(?<=[\d {])([ap])\.m\b\.?", r"\1m"),
         (r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]\+?(-?\d{1,3})(?![\d.])", r"\1 \\times 10^{\2}"),
-        (r"(?<=\d) ?x ?(?=10\^)", r" \\times "),
+        (r"(?<=\d) ?x ?(?=\$?\d)", r" \\times "),
         (r"\^(-\d+|\d\d+)", r"^{\1}"),
         (r"(?<![\d.])\.(?=\d)", "0."),
         (rf"(?<![\\a-zA-Z{{])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
@@ -58,6 +59,8 @@ _DELIMITED = (
 _PIECE = re.compile(rf"(?:{_DELIMITED}|\\(?:text|begin|end)\{{[^{{}}]*\}}|\S)+|\n")
 _OPERATORS = ("+", "-", "=", "/")
 _PUNCTUATION = ".,;:!?\"'"
+# `#` stands for the value. Within a sentence, "over" and its like have other senses, as in "left over".
+_BOUND = re.compile(r"(?i)\bat (?:least|most) #|# at (?:least|most)\W*$|^(?:over|under|above|below|up to) #")
 
 
 def cleaned(text: str) -> str:
@@ -93,8 +96,18 @@ def as_words(text: str) -> str | None:
     return re.sub(r"^(?:the|an?) ", "", " ".join(plain.split()))
 
 
-def value_in(text: str, is_marked: bool) -> str:
-    """A cleaned text's value, with its unit: the last, or the one with which a marked answer starts."""
+def formulas_in(text: str) -> list[str]:
+    """What stands between a text's words, and between its sentences."""
+    runs = itertools.groupby(_PIECE.findall(cleaned(text)), _is_prose)
+    formulas = (undelimited(" ".join(run)) for is_prose, run in runs if not is_prose)
+    return [part.strip("= ") for formula in formulas for part in re.split(r"[?:]|[.,;] ", formula)]
+
+
+def value_in(text: str, is_marked: bool, may_be_bound: bool = True) -> str:
+    """A cleaned text's value, with its unit: the last, or the one with which a marked answer starts.
+
+    It is empty if the text denies the value, or gives it as a bound ("at least 18") and may not.
+    """
     if is_marked:
         text = text.replace("\n", " ")
         text = re.split(
@@ -132,6 +145,8 @@ def value_in(text: str, is_marked: bool) -> str:
         return undelimited(text)
     run = runs[0] if is_marked and runs[0][0] == 0 else runs[-1]
     if run[0] and re.fullmatch(r"not|than|\w+n't", pieces[run[0] - 1]):
+        return ""
+    if not may_be_bound and _BOUND.search(" ".join([*pieces[: run[0]], "#", *pieces[run[-1] + 1 :]])):
         return ""
     if is_marked and run[0] == 0 and len(pieces) == len(run) + 1:
         return undelimited(text)  # the one word that follows may be a unit that we do not know

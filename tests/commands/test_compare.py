@@ -83,6 +83,15 @@ def test_a_renamed_task_file_is_paired_by_prompt(files):
     assert code == 0 and "+1.000" in text and "no interval" in text
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 5)])
+def test_the_interval_stays_within_what_the_rewards_allow(files, low, high):
+    runs = [low, low, high, high], [high, high, low, high]
+    paths = files(*([group(str(task), [reward]) for task, reward in enumerate(run)] for run in runs))
+    report = compare_runs(*paths, False, 0)
+    assert report["reward"]["interval"] == (low - high, high - low)
+    assert report["pass_at"]["1"]["interval"] == (-1, 1)
+
+
 def test_a_bad_or_empty_file_is_named(files):
     assert "b.jsonl holds no group" in compare(files([group("t", [1])], []))[1]
     code, text = compare(files([group("t", [1]), {"prompt": "a task"}], []))

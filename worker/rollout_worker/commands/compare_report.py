@@ -27,14 +27,16 @@ class _Measure:
         self._difference.add(b - a)
         self._step.add(step)
 
-    def report(self) -> dict[str, Any]:
+    def report(self, widest: float = 1.0) -> dict[str, Any]:
+        """`widest` is the largest difference that the figure's range allows."""
         difference = self._difference
+        interval = difference.interval(self._step.mean)
         return {
             "tasks": difference.tasks,
             "a": self._a.mean,
             "b": self._b.mean,
             "difference": difference.mean,
-            "interval": difference.interval(self._step.mean),
+            "interval": interval and (max(interval[0], -widest), min(interval[1], widest)),
         }
 
 
@@ -84,6 +86,8 @@ class _Comparison:
 
     def report(self) -> dict[str, Any]:
         a, b = self._runs
+        # A few tasks need not show the whole range, so it is taken to hold 0 and 1.
+        widest = max(a.highest_reward, b.highest_reward, 1.0) - min(a.lowest_reward, b.lowest_reward, 0.0)
         moves = {name: self._counts[name] for name in ("higher", "lower", "same")}
         return {
             "format_version": FORMAT_VERSION,
@@ -91,7 +95,7 @@ class _Comparison:
                 name: {"path": str(run.path), "scored": run.scored, "unscored": run.unscored}
                 for name, run in (("a", a), ("b", b))
             },
-            "reward": self._reward.report() | moves if any(moves.values()) else None,
+            "reward": self._reward.report(widest) | moves if any(moves.values()) else None,
             "pass_at": {str(k): measure.report() for k, measure in sorted(self._passes.items())},
             "changed_most": [
                 {"task": old.label, "a": _of_task(old), "b": _of_task(new)}

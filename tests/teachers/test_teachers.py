@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import time
 
+import msgspec
 import numpy as np
 import pytest
 from aiohttp import web
@@ -14,6 +16,8 @@ from rollout_worker.config import load_config
 from rollout_worker.errors import SetupError
 from rollout_worker.integrations.trl.requests import require_fit_for_async
 from rollout_worker.store.paired_tasks import RunTotals, paired_tasks
+from rollout_worker.tasks.aggregating import aggregate_file, aggregate_rows
+from rollout_worker.viewer.summaries import GroupOutline, summary_of
 from tests.support import tokenizer
 from tests.support.collector import Collector, assert_is_tree, named
 from tests.support.fake_server import hang, http_error, tool_call
@@ -61,6 +65,9 @@ async def test_each_sampled_token_gets_its_teachers_logprob(kind, start_worker, 
     assert_exact(samples, server)
     assert group.metrics["teacher_kl"] == await worker.metric("rollout_teacher_kl") == SHIFT
     assert await worker.metric("rollout_teacher_tokens_total") == sum(len(item.input_ids) for item in samples)
+    assert summary_of(msgspec.json.decode(to_json(group), type=GroupOutline)).reward == 0.5
+    assert aggregate_rows([json.loads(to_json(group))])["keys"]["completions.reward"]["numbers"]
+    assert "metrics.reward" in aggregate_rows([json.loads(to_json(samples[0]))])["keys"]
     assert to_samples(await worker.roll_out())[0].teacher_log_probs is None
 
 
@@ -84,6 +91,11 @@ async def test_a_teacher_alone_is_enough_and_its_zeros_are_no_rewards(start_work
     (tmp_path / "out.jsonl").write_bytes(to_json(group) + b"\n")
     runs = RunTotals(tmp_path / "out.jsonl"), RunTotals(tmp_path / "out.jsonl")
     assert [task.scored for pair in paired_tasks(*runs, False) for task in pair] == [0, 0]
+    listed = summary_of(msgspec.json.decode(to_json(group), type=GroupOutline))
+    assert (listed.reward, listed.spread, listed.unscored) == (None, None, "{}")
+    aggregates = aggregate_file(tmp_path / "out.jsonl")
+    assert aggregates["pass_at_k"] is None and "completions.reward" not in aggregates["keys"]
+    assert "metrics.reward" not in aggregate_rows([json.loads(to_json(to_samples(group)[0]))])["keys"]
     stats = await worker.client.stats()
     assert stats["health"]["groups"] == stats["filter"]["groups"] == 0
     assert stats["recent_groups"]["reward_mean"] is stats["recent_groups"]["zero_variance"] is None
@@ -180,6 +192,13 @@ async def test_a_teacher_that_hangs_has_a_deadline(start_worker, teacher):
     teacher.on_score = hang
     group = await worker.roll_out(teacher="big")
     assert group.status == "failed" and "gave up within 0.3 s" in group.reason
+
+
+@only_here
+async def test_time_in_which_the_worker_stood_still_is_not_the_teachers(start_worker, teacher):
+    worker = await start_worker(rewards={}, teachers=section(teacher, timeout_s=1))
+    teacher.on_score = lambda ids: time.sleep(1.1)  # the worker shares this event loop
+    assert_taught(to_samples(await worker.roll_out(n=1, teacher="big")))
 
 
 @only_here

@@ -19,6 +19,8 @@ REQUEST_FIGURES = {
 # In NeMo Gym's rows, the request's statistics stand for these. Tools' schemas would add hundreds of keys.
 _SUMMED_UP = {"responses_create_params": ("input", "tools", "temperature"), "response": ("tools",)}
 
+_PLACEHOLDERS = ("reward", "advantage")
+
 
 class Aggregates:
     """The running statistics of a file, to which rows are added one at a time."""
@@ -30,6 +32,7 @@ class Aggregates:
     def add(self, row: dict[str, Any], request: dict[str, Any] | None) -> None:
         """`request` is what the row asks of the model, as the body of a call to the Responses API."""
         self._examples += 1
+        row = _without_placeholders(row)
         if request is not None:
             self._requests.add(_statistics_of(request))
         self._keys.add(_other_keys(row))
@@ -45,6 +48,21 @@ class Aggregates:
             "keys": self._keys.report(),
             "has_pooled_keys": self._keys.has_pooled,
         }
+
+
+def _without_placeholders(row: dict[str, Any]) -> dict[str, Any]:
+    """A group with a teacher and no reward has zeros in the place of rewards, and so have its samples."""
+    completions, metrics = row.get("completions"), row.get("metrics")
+    if row.get("teacher") and isinstance(completions, list):
+        if all(isinstance(item, dict) and item.get("rewards") == {} for item in completions):
+            return row | {"completions": list(map(_without_reward, completions))}
+    elif row.get("teacher_log_probs") and isinstance(metrics, dict) and "reward_mean" not in metrics:
+        return _without_reward(row) | {"metrics": _without_reward(metrics)}
+    return row
+
+
+def _without_reward(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _PLACEHOLDERS}
 
 
 def _statistics_of(request: dict[str, Any]) -> dict[str, Any]:

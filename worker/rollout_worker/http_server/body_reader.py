@@ -1,9 +1,8 @@
 """Reads request bodies, within limits on their size and time."""
 
-import asyncio
-
 from starlette.requests import ClientDisconnect, Request
 
+from rollout_worker.clock import RunningTimeout
 from rollout_worker.errors import Refusal
 from rollout_worker.http_server.compression import Inflater
 
@@ -27,7 +26,7 @@ class BodyReader:
         _check_size(int(request.headers.get("content-length", 0)))
         body, wire_bytes, inflater = bytearray(), 0, Inflater.of(request.headers)
         try:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async with RunningTimeout(_BODY_TIMEOUT_S):
                 async for chunk in request.stream():
                     wire_bytes += len(chunk)
                     chunk = inflater.inflate(chunk, MAX_BODY_BYTES - len(body)) if inflater else chunk

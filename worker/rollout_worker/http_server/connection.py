@@ -9,6 +9,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from rollout_worker.clock import Timer
 from rollout_worker.logs import RareWarnings
 
 logger = logging.getLogger(__name__)
@@ -54,13 +55,13 @@ class Connection(HttpToolsProtocol):
         self._unsent = unsent
         self._application: ASGIApp = self.app
         self.app = self._answer
-        self._deadline: asyncio.TimerHandle | None = None
+        self._deadline: Timer | None = None
         self._is_lost = asyncio.Event()
 
     def pause_writing(self) -> None:
         super().pause_writing()
         why = f"it read nothing for {SEND_TIMEOUT_S:g} s"
-        self._deadline = self.loop.call_later(SEND_TIMEOUT_S, self.drop, why)
+        self._deadline = Timer(SEND_TIMEOUT_S, lambda: self.drop(why))
 
     def resume_writing(self) -> None:
         super().resume_writing()

@@ -23,6 +23,7 @@ from rollout_worker.backends.transport import Transport
 from rollout_worker.backoff import Backoff
 from rollout_worker.chat.format import ChatFormat
 from rollout_worker.chat.probe_text import probe_text
+from rollout_worker.clock import RunningTimeout
 from rollout_worker.config import Config
 from rollout_worker.errors import SetupError
 from rollout_worker.logs import RareWarnings, Redactor
@@ -114,34 +115,41 @@ class Teacher:
     async def _logprobs(self, sequence: TokenSequence) -> Float32Array:
         if not sequence.sampled_tokens:
             return np.empty(0, np.float32)
-        timeout_s, errors = self._config.timeout_s, itertools.count()
-        deadline, delays_s = time.monotonic() + timeout_s, _RETRY_BACKOFF.delays_s()
-        while True:
-            try:
-                return await self._attempt(sequence.ids, deadline)
-            except BackendError as error:
-                if _is_away(error):
-                    self._is_checked &= error.asks_for_wait  # it may come back with another model
-                    self._warnings.warn("away", "teacher %s does not answer (%s)", self.name, error)
-                elif error.kind != "server_error" or next(errors) == _RETRIES_OF_AN_ERROR:
-                    raise
-                delay_s = max(next(delays_s), error.retry_after_s)
-                if time.monotonic() + delay_s >= deadline:
-                    raise BackendError(error.kind, f"{error} (gave up within {timeout_s:g} s)") from None
-            await asyncio.sleep(delay_s)
+        timeout_s, errors, delays_s = self._config.timeout_s, itertools.count(), _RETRY_BACKOFF.delays_s()
+        limit, error = RunningTimeout(timeout_s), None
+        with contextlib.suppress(TimeoutError):
+            async with limit:
+                while True:
+                    try:
+                        return await self._attempt(sequence.ids)
+                    except BackendError as failure:
+                        error = failure
+                        self._note_failure(error)
+                        if not _is_away(error) and (
+                            error.kind != "server_error" or next(errors) == _RETRIES_OF_AN_ERROR
+                        ):
+                            raise
+                    delay_s = max(next(delays_s), error.retry_after_s)
+                    if delay_s >= limit.left_s:
+                        break
+                    await asyncio.sleep(delay_s)
+                    error = None
+        if error is None:  # the limit ended a call
+            self._note_failure(error := BackendError("timeout", "no answer"))
+        raise BackendError(error.kind, f"{error} (gave up within {timeout_s:g} s)")
 
-    async def _attempt(self, ids: Int32Array, deadline: float) -> Float32Array:
-        try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                if not self._is_checked:
-                    await self.check()
-                scored = await score_ids(self._transport, self._config.kind, ids, self._config.model)
-        except (BackendError, TimeoutError) as failure:
-            error = failure if isinstance(failure, BackendError) else BackendError("timeout", "no answer")
-            self._emit(TeacherCalled(self.name, error.kind, 0, self._redact(str(error))[:MAX_ERROR_CHARS]))
-            raise error from None
+    async def _attempt(self, ids: Int32Array) -> Float32Array:
+        if not self._is_checked:
+            await self.check()
+        scored = await score_ids(self._transport, self._config.kind, ids, self._config.model)
         self._emit(TeacherCalled(self.name, "ok", len(ids)))
         return scored.logprobs
+
+    def _note_failure(self, error: BackendError) -> None:
+        self._emit(TeacherCalled(self.name, error.kind, 0, self._redact(str(error))[:MAX_ERROR_CHARS]))
+        if _is_away(error):
+            self._is_checked &= error.asks_for_wait  # it may come back with another model
+            self._warnings.warn("away", "teacher %s does not answer (%s)", self.name, error)
 
     async def _tokenize(self, text: str) -> _Tokenized:
         body = {"model": self._config.model, "prompt": text, "add_special_tokens": False}

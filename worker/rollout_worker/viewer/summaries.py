@@ -53,6 +53,7 @@ class CompletionOutline(msgspec.Struct, gc=False):
     stop_reason: StopReason
     reward: float | None = None
     raw_reward: float | None = None
+    rewards: dict[str, float | None] = {}
     error: str | None = None
     reward_errors: dict[str, str] = {}
     agent_result: Any = None
@@ -82,7 +83,7 @@ def summary_of(group: GroupOutline) -> Summary:
     spans = [span for turn in turns for span in turn.policy_spans]
     stops = Counter(completion.stop_reason for completion in completions)
     unscored = Counter(completion.stop_reason for completion in completions if completion.reward is None)
-    rewards = [_raw_reward(completion) for completion in completions]
+    rewards = [_raw_reward(completion, group) for completion in completions]
     scored = [reward for reward in rewards if reward is not None]
     mean, spread = mean_and_std(scored) if scored else (None, None)
     failures = dict.fromkeys(part for item in completions for part in _failed_parts(item, group))
@@ -108,7 +109,9 @@ def summary_of(group: GroupOutline) -> Summary:
     )
 
 
-def _raw_reward(completion: CompletionOutline) -> float | None:
+def _raw_reward(completion: CompletionOutline, group: GroupOutline) -> float | None:
+    if group.teacher and not completion.rewards:
+        return None  # its 0 is a placeholder
     if completion.reward is None or completion.raw_reward is None:
         return completion.reward
     return completion.raw_reward

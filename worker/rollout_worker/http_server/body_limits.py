@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rollout_worker.errors import Refusal
+from rollout_worker.images import is_image_part
 from rollout_worker.nemo_gym.responses import PARAMS_KEY
 
 MAX_WEIGHT = 2_000_000
@@ -111,7 +112,8 @@ class BodyWeight:
 
 
 def _check_prompt(prompt: Any, field: str) -> None:
-    if _chars_in([prompt]) > MAX_PROMPT_CHARS:
+    chars = _chars_in([prompt])
+    if chars > MAX_PROMPT_CHARS and chars - _image_chars_in([prompt]) > MAX_PROMPT_CHARS:
         raise Refusal("too_large", f"{field}: its texts hold over {MAX_PROMPT_CHARS:,} characters", field)
 
 
@@ -122,6 +124,19 @@ def _chars_in(values: Iterable[Any]) -> int:
             chars += len(value)
         elif kind is dict or kind is list:
             chars += _chars_in(value.values() if kind is dict else value)
+    return chars
+
+
+def _image_chars_in(values: Iterable[Any]) -> int:
+    """An image's base64 is never rendered or tokenized, and has limits of its own."""
+    chars = 0
+    for value in values:
+        if is_image_part(value):
+            file = value.get("image_url") or value.get("source")
+            text = file.get("url") or file.get("data") if type(file) is dict else file
+            chars += len(text) if type(text) is str and text.isascii() else 0
+        elif (kind := type(value)) is dict or kind is list:
+            chars += _image_chars_in(value.values() if kind is dict else value)
     return chars
 
 

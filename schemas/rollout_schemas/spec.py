@@ -1,5 +1,6 @@
 """A request once the config has filled its gaps. This is what is stored, and what an executor runs."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ class GroupSpec(msgspec.Struct, frozen=True, kw_only=True):
     purpose: Purpose = "train"
     teacher: str | None = None
     # Files by hash: the prompt's, and those that a run adds. The store keeps them apart from the rest.
-    images: dict[str, bytes] = {}
+    images: MutableMapping[str, bytes] = {}
 
     @property
     def is_eval(self) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import inspect
+import random
 import struct
 import zlib
 
@@ -34,6 +35,11 @@ def png(colour, width=4, height=4):
 
 
 RED, BLUE = png((220, 30, 30), 4), png((30, 30, 220), 7)
+
+
+def photo(size_bytes, seed=0):
+    """A PNG file with this much noise before its last chunk, which only a scripted server takes."""
+    return RED[:-12] + random.Random(seed).randbytes(size_bytes) + RED[-12:]
 
 
 def sha(content):

@@ -8,8 +8,10 @@ import base64
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
+
+from rollout_worker.image_spool import size_of
 
 Message: TypeAlias = dict[str, Any]
 # Texts and image files, in the order in which the model reads them.
@@ -103,7 +105,7 @@ def parts_in(result: object) -> Parts | None:
     return None
 
 
-def flattened(parts: Iterable[str | bytes], images: dict[str, bytes]) -> Message:
+def flattened(parts: Iterable[str | bytes], images: MutableMapping[str, bytes]) -> Message:
     """A message's `content`, and its `images` if it has any. Their files are added to `images`.
 
     Raises `ValueError` if that would then hold too much.
@@ -120,12 +122,13 @@ def flattened(parts: Iterable[str | bytes], images: dict[str, bytes]) -> Message
     return {"content": "".join(texts), **({"images": references} if references else {})}
 
 
-def add_images(images: dict[str, bytes], more: Mapping[str, bytes]) -> None:
+def add_images(images: MutableMapping[str, bytes], more: Mapping[str, bytes]) -> None:
     """Raises `ValueError`, and adds none, if they would be too many for one group."""
     new = {sha256: content for sha256, content in more.items() if sha256 not in images}
-    if new and sum(map(len, [*images.values(), *new.values()])) > MAX_GROUP_IMAGE_BYTES:
+    held_bytes = sum(size_of(images, sha256) for sha256 in images) if new else 0
+    if held_bytes + sum(map(len, new.values())) > MAX_GROUP_IMAGE_BYTES:
         raise ValueError(f"one group's images may take {MAX_GROUP_IMAGE_BYTES >> 20} MiB; scale them down")
-    images |= new
+    images.update(new)
 
 
 def split(message: Message) -> list[str]:

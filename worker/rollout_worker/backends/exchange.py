@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from rollout_schemas.records import Float32Array, Int32Array, PolicySpan
+from rollout_worker.streamed_body import StreamedBody
 
 T = TypeVar("T")
 
@@ -149,7 +150,7 @@ class Exchange(NamedTuple):
     """
 
     path: str
-    body: bytes
+    body: bytes | StreamedBody
     read: Callable[[bytes], Generation]
     headers: dict[str, str] | None = None
     asked_tokens: int = 0

@@ -81,7 +81,7 @@ async def _ask_vllm(transport: Transport, ids: list[int], model: str) -> tuple[l
         "prompt_logprobs": 0,
         "return_weight_versions": True,
     }
-    payload = await transport.post("/v1/completions", msgspec.json.encode(body))
+    payload = await transport.post_in_turn("/v1/completions", msgspec.json.encode(body))
     (choice,) = decode_reply(_VLLM_DECODER, payload).choices
     entries = choice.prompt_logprobs or []
     _require_whole(choice.finish_reason, len(entries), len(ids))
@@ -103,7 +103,7 @@ async def _ask_sglang(
     }
     if adapter:
         body["lora_path"] = adapter
-    payload = await transport.post("/generate", msgspec.json.encode(body))
+    payload = await transport.post_in_turn("/generate", msgspec.json.encode(body))
     meta = decode_reply(_SGLANG_DECODER, payload).meta_info
     triples = meta.input_token_logprobs or []
     _require_whole((meta.finish_reason or {}).get("type"), len(triples), len(ids))

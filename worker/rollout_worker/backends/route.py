@@ -17,13 +17,13 @@ from rollout_worker.backends.crashes import CRASHES_TO_FAIL, Suspicion, Uptime
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target
 from rollout_worker.backends.pool import OtherWeights, ServerPool
 from rollout_worker.backends.server import Server
+from rollout_worker.backends.transport import LARGE_REPLY_BYTES
 from rollout_worker.backends.turn_calls import TurnCalls
 from rollout_worker.backoff import Backoff
 from rollout_worker.timing import RolloutClock, Span
 
 _RETRY_BACKOFF = Backoff(first_s=0.1, longest_s=10)
 _SERVER_FAULTS = ("connection", "timeout", "server_error")
-_LARGE_REPLY_BYTES = 2**18  # about 3,500 tokens, and a millisecond or two to read
 
 
 def _may_refuse_vllm_fields(server: Server, error: BackendError) -> bool:
@@ -223,7 +223,7 @@ class Route:
             with span:
                 try:
                     reply = await server.send(exchange, event.payload)
-                    if len(reply) > _LARGE_REPLY_BYTES:
+                    if len(reply) > LARGE_REPLY_BYTES:
                         await pool.large_replies.wait()
                     generation = exchange.read(reply)
                     pool.check_weights(server, generation, policy, was_labelled)

@@ -11,6 +11,10 @@ from rollout_worker.backends.exchange import BackendError
 from rollout_worker.config import BackendConfig
 from rollout_worker.http_client import HttpClient, HttpError, error_message
 from rollout_worker.logs import Redactor
+from rollout_worker.streamed_body import StreamedBody
+from rollout_worker.turnstile import Turnstile
+
+LARGE_REPLY_BYTES = 2**18  # about 3,500 tokens, and a millisecond or two to read
 
 _CONNECT_TIMEOUT_S = 20
 _PROBE_TIMEOUT_S = 10
@@ -28,18 +32,30 @@ class Transport:
         self._url_of = config.url_of
         self._urls: dict[str, yarl.URL] = {}
         self.timeout_s = timeout_s
+        self._large_replies = Turnstile()
         self._probe_timeout_s = _SGLANG_PROBE_TIMEOUT_S if config.kind == "sglang" else _PROBE_TIMEOUT_S
 
     async def close(self) -> None:
         await self._http.close()
 
     async def post(
-        self, path: str, body: bytes, sizes: Payload | None = None, headers: dict[str, str] | None = None
+        self,
+        path: str,
+        body: bytes | StreamedBody,
+        sizes: Payload | None = None,
+        headers: dict[str, str] | None = None,
     ) -> bytes:
         """Cancelling this closes the connection, which stops the server's work. A reply fills in `sizes`."""
         return await self._request("POST", path, body, self.timeout_s, sizes, headers)
 
-    async def post_probe(self, path: str, body: bytes) -> bytes:
+    async def post_in_turn(self, path: str, body: bytes) -> bytes:
+        """Large replies that arrive together are returned in separate turns of the event loop."""
+        reply = await self.post(path, body)
+        if len(reply) > LARGE_REPLY_BYTES:
+            await self._large_replies.wait()
+        return reply
+
+    async def post_probe(self, path: str, body: bytes | StreamedBody) -> bytes:
         return await self._request("POST", path, body, self._probe_timeout_s)
 
     async def get_json(self, path: str) -> Any:
@@ -54,7 +70,7 @@ class Transport:
         self,
         method: str,
         path: str,
-        body: bytes | None,
+        body: bytes | StreamedBody | None,
         timeout_s: float,
         sizes: Payload | None = None,
         headers: dict[str, str] | None = None,

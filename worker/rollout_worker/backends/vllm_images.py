@@ -25,7 +25,7 @@ from rollout_worker.backends.exchange import (
     checked_tokens,
     decode_reply,
 )
-from rollout_worker.images import as_url
+from rollout_worker.backends.image_body import body_with_images
 
 PATH = "/inference/v1/generate"
 
@@ -124,7 +124,6 @@ def exchange(
     body = {
         "model": target.model,
         "token_ids": msgspec.Raw(request.prompt_json),
-        "content_parts": [{"type": "image_url", "url": as_url(images[sha256])} for sha256 in prompt.hashes],
         "sampling_params": settings | {"seed": request.seed} if target.takes_seed else settings,
         "return_token_ids": True,
     }
@@ -132,7 +131,7 @@ def exchange(
         body["cache_salt"] = target.cache_salt
     return Exchange(
         PATH,
-        msgspec.json.encode(body),
+        body_with_images(body, prompt.hashes, images),
         lambda payload: _read(payload, request, prompt, target.max_context),
         target.rank_header(),
         request.asked_tokens,

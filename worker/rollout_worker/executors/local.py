@@ -14,6 +14,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
+import msgspec
+
 from rollout_metrics.events import Emit, RolloutEnded
 from rollout_schemas.records import RolloutCompletion
 from rollout_schemas.spec import GroupSpec
@@ -28,6 +30,7 @@ from rollout_worker.executors.reward_sets import RewardSets
 from rollout_worker.executors.scoring_stage import ScoringStage
 from rollout_worker.executors.slots import Slots
 from rollout_worker.gateway.listener import Gateway
+from rollout_worker.image_spool import ImageSpool
 from rollout_worker.isolation.outcomes import Score
 from rollout_worker.logs import RareWarnings, Redactor
 from rollout_worker.rollout.agents.rollout import AgentRollout
@@ -186,19 +189,20 @@ class LocalExecutor:
         self.on_room()
 
     def start(
-        self, spec: GroupSpec, build: Callable[[Route], Sequence[AnyRollout]] | None = None
+        self, spec: GroupSpec, build: Callable[[GroupSpec, Route], Sequence[AnyRollout]] | None = None
     ) -> tuple[GroupRun, Coroutine[Any, Any, None]]:
-        """With `build`, the rollouts are the caller's, and take no slot."""
+        """With `build`, the rollouts are the caller's, and take no slot.
+
+        They must use the spec that `build` is given, because their images are stored from that one.
+        """
+        if self._config.model.images:
+            spec = msgspec.structs.replace(spec, images=ImageSpool(spec.images, self._config.server.data_dir))
         route = Route(self._servers, spec.n, spec.group_id, spec.traceparent)
         run = GroupRun(spec, route, list(spec.given))
         if missing := self._no_longer_configured(spec):
             run.stop("failed", f"{missing!r} was configured when the group was accepted, and is not now")
         try:
-            rollouts = (
-                []
-                if missing or spec.given
-                else list(build(route) if build else self._rollouts_of(spec, route))
-            )
+            rollouts = [] if missing or spec.given else list((build or self._rollouts_of)(spec, route))
         except Exception as error:  # it must end this group, not the caller that starts all groups
             return run, _raise(error)
         run.critical_path = functools.partial(slowest_path, [rollout.clock for rollout in rollouts])

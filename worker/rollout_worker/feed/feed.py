@@ -29,6 +29,7 @@ from rollout_worker.logs import RareWarnings
 from rollout_worker.scoring.solving import Solving
 from rollout_worker.service.extension import Extension
 from rollout_worker.service.intake import Intake
+from rollout_worker.service.task_checks import fill_a_turn
 from rollout_worker.store import checkpoints, feed
 from rollout_worker.store.checkpoints import SavedCheckpoint
 from rollout_worker.store.database import STORE_RETRY_S, Database, Effect, Transaction, Transition
@@ -168,6 +169,8 @@ class Feed(Extension):
 
     def _draw(self, most: int) -> None:
         while len(self._unsaved) < min(most, self._max_pending - self._pending):
+            if self._files.takes_images and fill_a_turn(item.admitted for item in self._unsaved):
+                return
             if self._due:
                 ticket = self._due.popleft()
                 self._unsaved.append(_Unsaved(ticket, self._admit(ticket)))

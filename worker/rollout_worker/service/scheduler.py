@@ -211,6 +211,7 @@ class Scheduler:
             self._score_only.discard(run.spec.group_id)
             self._unsaved.pop(run.spec.group_id, None)
             self.wake()
+        run.spec.images.clear()  # not if this task is cancelled: the store may still be reading them
 
     async def _save(self, run: GroupRun, result: Result, group_metrics: GroupMetrics) -> None:
         """While the disk is full the result waits here. No group starts meanwhile, or they would pile up."""

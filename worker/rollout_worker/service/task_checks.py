@@ -20,6 +20,7 @@ _SPREAD_ROWS = 1_000
 # A reward takes milliseconds to read an answer. After these, only data of a new shape is put to it.
 _ANSWERS_READ = 1_000
 _ROWS_BETWEEN_YIELDS = 64
+_IMAGE_BYTES_AT_ONCE = 2**21
 _HOW_TO_FIT = (
     "Shorten or remove such rows, or raise the server's context size (and model.max_context, if set)"
 )
@@ -48,6 +49,12 @@ def admit_task(admission: Admission, task: Task, defaults: Mapping[str, Any]) ->
         return admission.admit(request.model_copy(update=unset) if unset else request)
     except Refusal as refusal:
         raise Refusal(refusal.code, f"{task.place}: {refusal}", refusal.field) from None
+
+
+def fill_a_turn(admitted: Iterable[Submission | Refusal]) -> bool:
+    """Whether these hold so many images that they should be stored before another task is read."""
+    specs = (item.spec for item in admitted if not isinstance(item, Refusal))
+    return sum(len(content) for spec in specs for content in spec.images.values()) >= _IMAGE_BYTES_AT_ONCE
 
 
 async def check_tasks(

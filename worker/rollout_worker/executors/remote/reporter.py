@@ -67,6 +67,8 @@ class Reporter:
         now = {group_id: _progress(run) for group_id, run in self._runs.items()}
         changed = [progress for group_id, progress in now.items() if progress != self._reported.get(group_id)]
         progress = [_progress(run, Outcome.of(run)) for run in self._ended] + changed
+        for run in self._ended:
+            run.spec.images.clear()
         self._ended, self._reported = [], now
         load = self._executor.load()._replace(loop_lag_s=self._loop_lag_s())
         free_slots, recording = self._executor.free_slots, self._recorder.take()

@@ -82,7 +82,7 @@ class ExternalExecutor:
         """With `stored`, the group goes on from those sessions."""
         if not self.takes(spec):
             return self._others.start(spec, is_suspect)
-        return self._here.start(spec, functools.partial(self._rollouts, spec, stored))
+        return self._here.start(spec, functools.partial(self._rollouts, stored))
 
     async def steer(self, policy: PolicyState, is_paused: bool) -> None:
         self._is_paused = is_paused
@@ -114,7 +114,7 @@ class ExternalExecutor:
         self._gateway.stopping()
 
     def _rollouts(
-        self, spec: GroupSpec, stored: Sequence[StoredSession], route: Route
+        self, stored: Sequence[StoredSession], spec: GroupSpec, route: Route
     ) -> list[ExternalRollout]:
         by_index: list[list[StoredSession]] = [[] for _ in range(spec.n)]
         for session in stored:

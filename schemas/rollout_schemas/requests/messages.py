@@ -78,12 +78,12 @@ def _text_or_list_of(item: Any) -> WrapValidator:
     items: TypeAdapter[Any] = TypeAdapter(Items[item])
 
     def validate(value: Any, _union: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, str):
+            return value
         if mistakes.holds_ids(value):
             raise ValueError(mistakes.NO_IDS)
         if isinstance(value, list):
             return items.validate_python(value)
-        if isinstance(value, str):
-            return value
         raise ValueError("must be text or a list")
 
     return WrapValidator(validate)

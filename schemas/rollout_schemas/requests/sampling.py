@@ -96,7 +96,8 @@ def without_known_mistakes(
     value: Any, model: type[Body], advice_for: Callable[[str, Collection[str]], str | None]
 ) -> Any:
     """Says where a key belongs, which pydantic's "extra inputs are not permitted" does not."""
+    fields = model.model_fields
     for key in islice(value, MOST_KEYS_CHECKED) if type(value) is dict else ():
-        if key not in model.model_fields and (advice := advice_for(key, Sampling.model_fields)):
+        if key not in fields and (advice := advice_for(key, Sampling.model_fields)):
             raise mistakes.error_at(key, advice)
     return value

@@ -283,13 +283,14 @@ def _messages(prompt: str | list[ChatMessage], role_of_text: str = "user") -> li
             if isinstance(parts, str)
             else "".join(part.text for part in parts if isinstance(part, TextPart))
         )
-        extra = {key: value for key, value in (item.model_extra or {}).items() if value is not None}
-        message: Message = {"role": item.role, "content": content, **extra}
+        message: Message = {"role": item.role, "content": content}
+        if extra := item.model_extra:
+            message |= {key: value for key, value in extra.items() if value is not None}
         if item.tool_calls:
             message["tool_calls"] = [call.model_dump() for call in item.tool_calls]
-        for call in message.get("tool_calls", ()):
-            if isinstance(arguments := call["function"]["arguments"], str):
-                with contextlib.suppress(ValueError):
-                    call["function"]["arguments"] = parse_untrusted_json(arguments)
+            for call in message["tool_calls"]:
+                if isinstance(arguments := call["function"]["arguments"], str):
+                    with contextlib.suppress(ValueError):
+                        call["function"]["arguments"] = parse_untrusted_json(arguments)
         messages.append(message)
     return messages

@@ -41,8 +41,8 @@ class PromptChecks:
     def check(self, prompt: list[Message], continues: bool) -> None:
         """Raises `Refusal`, naming the field."""
         for index, message in enumerate(prompt):
-            for key in sorted(message.keys() & _UNSHOWN_KEYS.keys()):
-                if message[key]:
+            for key in message:
+                if key in _UNSHOWN_KEYS and message[key]:
                     raise _refusal(f"prompt.{index}.{key}", _UNSHOWN_KEYS[key])
         if self._raw_prompts:
             if len(prompt) > 1 or prompt[0]["role"] != "user":

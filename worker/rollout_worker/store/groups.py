@@ -1,9 +1,12 @@
 """Groups as they are stored, and reading them. `lifecycle` changes them."""
 
 import sqlite3
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from rollout_schemas import RolloutCompletion, RolloutGroup, from_msgpack
+import msgspec
+
+from rollout_schemas import RolloutCompletion, RolloutGroup, from_msgpack, to_json
 from rollout_schemas.records import Status
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.errors import Refusal
@@ -17,6 +20,12 @@ TIME_COLUMNS = "accepted_at, started_at, scoring_started_at, ready_at"
 class Submission(NamedTuple):
     spec: GroupSpec
     digest: bytes
+
+
+class _ShownSpec(GroupSpec, frozen=True, kw_only=True):
+    """Leaves undecoded what a group's record does not show."""
+
+    given: msgspec.Raw = msgspec.Raw()  # type: ignore[assignment]
 
 
 class StoredGroup(NamedTuple):
@@ -37,7 +46,7 @@ class StoredGroup(NamedTuple):
 
     def _group(self, completions: list[RolloutCompletion]) -> RolloutGroup:
         metrics = from_msgpack(self.metrics, dict[str, float | None]) if self.metrics else {}
-        group = from_msgpack(self.spec, GroupSpec).group(self.status, self.reason, completions, metrics)
+        group = from_msgpack(self.spec, _ShownSpec).group(self.status, self.reason, completions, metrics)
         group.accepted_at, group.started_at = self.accepted_at, self.started_at
         group.scoring_started_at, group.finished_at = self.scoring_started_at, self.finished_at
         return group
@@ -66,6 +75,15 @@ def read(txn: Transaction, group_id: str) -> StoredGroup:
 def find(txn: Transaction, group_id: str) -> sqlite3.Row | None:
     row: sqlite3.Row | None = txn.execute("SELECT * FROM groups WHERE group_id = ?", (group_id,)).fetchone()
     return row
+
+
+def find_all(txn: Transaction, group_ids: Iterable[str]) -> dict[str, sqlite3.Row]:
+    """Those of these groups that exist, by id."""
+    rows = txn.execute(
+        "SELECT * FROM groups WHERE group_id IN (SELECT value FROM json_each(?))",
+        (to_json(list(group_ids)).decode(),),
+    )
+    return {row["group_id"]: row for row in rows}
 
 
 def require(txn: Transaction, group_id: str) -> sqlite3.Row:

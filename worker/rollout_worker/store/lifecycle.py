@@ -1,4 +1,8 @@
-"""A group's life in the store: accepted, finished, settled, pruned. Only `service` calls this."""
+"""A group's life in the store: accepted, finished, settled, pruned. Only `service` calls this.
+
+A statement that fires a trigger says `OR ROLLBACK`. Any error ends the transaction anyway, and so SQLite need
+not copy each page that the statement changes, to be able to undo that one alone.
+"""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -13,7 +17,7 @@ from rollout_worker.errors import Refusal
 from rollout_worker.store import images, sessions
 from rollout_worker.store.database import Cause, Effect, Transaction, Transition
 from rollout_worker.store.feed import ticket_of
-from rollout_worker.store.groups import Submission, find, pending_count, require
+from rollout_worker.store.groups import Submission, find_all, pending_count, require
 from rollout_worker.store.room import Room
 
 # What a group takes beside its blobs: its row and its index entries.
@@ -64,7 +68,7 @@ def move(
         size_bytes -= sessions.close_all(txn, row["seq"])
     started_at = txn.now if status == "running" else None if status == "queued" else row["started_at"]
     txn.execute(
-        "UPDATE groups SET status = ?, reason = ?, started_at = ?, settled_at = ? WHERE seq = ?",
+        "UPDATE OR ROLLBACK groups SET status = ?, reason = ?, started_at = ?, settled_at = ? WHERE seq = ?",
         (status, reason, started_at, txn.now if is_final else None, row["seq"]),
     )
     if is_final:
@@ -97,15 +101,15 @@ def accept(
 
     An evaluation group is always direct, whether or not anyone waits.
     """
-    digests: dict[str, bytes] = {}
+    stored = find_all(txn, (spec.group_id for spec, _ in submissions))
+    digests = {group_id: row["digest"] for group_id, row in stored.items()}
     new: list[Submission] = []
     for submission in submissions:
         group_id = submission.spec.group_id
         if group_id not in digests:
-            row = find(txn, group_id)
-            digests[group_id] = row["digest"] if row else submission.digest
-            new += [] if row else [submission]
-        if digests[group_id] != submission.digest:
+            digests[group_id] = submission.digest
+            new.append(submission)
+        elif digests[group_id] != submission.digest:
             raise Refusal("conflict", f"group {group_id!r} was accepted with another body", "group_id")
     pending = pending_count(txn)
     if new and pending + len(new) > max_pending:
@@ -113,16 +117,16 @@ def accept(
             "too_many_groups",
             f"{pending} groups are pending, of server.max_pending_groups = {max_pending}; acknowledge some",
         )
-    blobs = [to_msgpack(msgspec.structs.replace(spec, images={})) for spec, _ in new]
     if new:
-        image_bytes = sum(images.size_bytes(spec.images) for spec, _ in new)
-        Room(txn).take_for_requests(image_bytes + sum(len(blob) + _ROW_BYTES for blob in blobs))
-    for submission, blob in zip(new, blobs, strict=True):
-        _insert(txn, submission, blob, is_direct)
-    if is_direct:
-        for group_id in digests.keys() - {submission.spec.group_id for submission in new}:
-            _make_direct(txn, require(txn, group_id), max_staleness)
-    return [Accepted(spec.group_id, require(txn, spec.group_id)["status"]) for spec, _ in submissions]
+        _insert(txn, new, is_direct)
+    if is_direct and stored:
+        for row in stored.values():
+            _make_direct(txn, row, max_staleness)
+        stored = find_all(txn, stored)
+    return [
+        Accepted(spec.group_id, stored[spec.group_id]["status"] if spec.group_id in stored else "queued")
+        for spec, _ in submissions
+    ]
 
 
 def finish(txn: Transaction, group_id: str, result: Result, max_staleness: int) -> Status:
@@ -131,7 +135,7 @@ def finish(txn: Transaction, group_id: str, result: Result, max_staleness: int) 
     if result.completions != _NO_COMPLETIONS:
         Room(txn).take_for_result(size_bytes, require(txn, group_id)["n"])
     txn.execute(
-        "UPDATE groups SET tokens = ?, oldest_version = ?, newest_version = ?, ready_at = ?,"
+        "UPDATE OR ROLLBACK groups SET tokens = ?, oldest_version = ?, newest_version = ?, ready_at = ?,"
         " scoring_started_at = ?, saved_bytes = ?, size_bytes = size_bytes + ? WHERE group_id = ?",
         (
             result.tokens,
@@ -237,28 +241,34 @@ def _insert_result(txn: Transaction, seq: int, result: Result) -> None:
         blob.write(result.completions)
 
 
-def _insert(txn: Transaction, submission: Submission, blob: bytes, is_direct: bool) -> None:
-    spec = submission.spec
-    seq = txn.execute(
-        "INSERT INTO groups "
-        "(group_id, task_id, digest, n, status, is_direct, is_score_only, is_eval, accepted_at, size_bytes)"
-        " VALUES (?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?)",
-        (
-            spec.group_id,
-            spec.task_id,
-            submission.digest,
-            spec.n,
-            is_direct or spec.is_eval,
-            bool(spec.given),
-            spec.is_eval,
-            txn.now,
-            len(blob) + _ROW_BYTES + images.size_bytes(spec.images),
-        ),
-    ).lastrowid
-    txn.execute("INSERT INTO specs VALUES (?, ?)", (seq, blob))
-    images.add(txn, seq or 0, spec.images)
-    txn.add("pending_groups", 1)
-    txn.transitions.append(Transition(spec.group_id, None, "queued", 0, is_eval=spec.is_eval))
+def _insert(txn: Transaction, new: Sequence[Submission], is_direct: bool) -> None:
+    """Raises `Refusal`, before any change, if there is no room."""
+    blobs = [to_msgpack(msgspec.structs.replace(spec, images={})) for spec, _ in new]
+    sizes = [
+        len(blob) + _ROW_BYTES + images.size_bytes(spec.images)
+        for (spec, _), blob in zip(new, blobs, strict=True)
+    ]
+    Room(txn).take_for_requests(sum(sizes))
+    for (spec, digest), blob, size_bytes in zip(new, blobs, sizes, strict=True):
+        seq = txn.execute(
+            "INSERT OR ROLLBACK INTO groups (group_id, task_id, digest, n, status, is_direct, is_score_only,"
+            " is_eval, accepted_at, size_bytes) VALUES (?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?)",
+            (
+                spec.group_id,
+                spec.task_id,
+                digest,
+                spec.n,
+                is_direct or spec.is_eval,
+                bool(spec.given),
+                spec.is_eval,
+                txn.now,
+                size_bytes,
+            ),
+        ).lastrowid
+        txn.execute("INSERT INTO specs VALUES (?, ?)", (seq, blob))
+        images.add(txn, seq or 0, spec.images)
+        txn.transitions.append(Transition(spec.group_id, None, "queued", 0, is_eval=spec.is_eval))
+    txn.add("pending_groups", len(new))
 
 
 def _make_direct(txn: Transaction, row: sqlite3.Row, max_staleness: int) -> None:

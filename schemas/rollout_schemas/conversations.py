@@ -3,7 +3,7 @@
 import msgspec
 
 from rollout_schemas.records import Message, RolloutCompletion, RolloutGroup, RolloutSample
-from rollout_schemas.samples import unbroken_runs
+from rollout_schemas.samples import sampled_runs
 
 
 def conversation_of(group: RolloutGroup, sample: RolloutSample) -> tuple[list[Message], list[Message]]:
@@ -11,7 +11,7 @@ def conversation_of(group: RolloutGroup, sample: RolloutSample) -> tuple[list[Me
     completion = group.completions[sample.completion_index]
     if completion.last_turn is None:
         return completion.prompt or group.prompt, completion.messages
-    run = unbroken_runs(completion.turns)[sample.sample_index]
+    run = sampled_runs(completion.turns)[sample.sample_index]
     ending_there = msgspec.structs.replace(completion, last_turn=run[-1])
     return ending_there.path[0].prompt_messages or [], ending_there.messages
 

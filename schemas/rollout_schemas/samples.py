@@ -29,7 +29,7 @@ def to_samples(group: RolloutGroup) -> list[RolloutSample]:
     samples = []
     for index, completion in enumerate(group.completions):
         if completion.reward is not None:
-            runs = _sampled_runs(completion.turns)
+            runs = sampled_runs(completion.turns)
             samples += [_sample(group, index, run, number, len(runs)) for number, run in enumerate(runs)]
     return samples
 
@@ -54,7 +54,8 @@ def unbroken_runs(turns: Sequence[TurnRecord]) -> list[range]:
     return [range(start, end) for start, end in itertools.pairwise([*starts, len(turns)])]
 
 
-def _sampled_runs(turns: list[TurnRecord]) -> list[range]:
+def sampled_runs(turns: list[TurnRecord]) -> list[range]:
+    """Those of `unbroken_runs` that give a sample."""
     return [run for run in unbroken_runs(turns) if any(len(turns[index].generation_ids) for index in run)]
 
 

@@ -80,6 +80,86 @@ def test_each_template_gives_the_ids_of_a_fresh_rendering(template, tmp_path):
     assert count_equal_renderings(load(template, tmp_path), random.Random(template), 12) >= 3
 
 
+def long_history(rng, steps, tool_share, has_system=False):
+    """It only grows, by up to three turns at a time."""
+    messages = [{"role": "system", "content": "Be brief."}] * has_system + [probe_reply("user", "Go.")]
+    for number in range(steps):
+        text = "".join(rng.choices(WORDS, k=rng.randrange(1, 6))) + f"x{number}"
+        reply = probe_reply("tool" if rng.random() < tool_share else "user", text)
+        messages = [*messages, turn_before([reply], text[::-1]) | {"reasoning_content": text}, reply]
+        if rng.random() < 0.7:
+            yield messages
+
+
+def again_and_afresh(chat, histories, tools=()):
+    last = Rendering()
+    for messages in histories:
+        try:
+            fresh = chat.render(messages, list(tools), is_history=True)
+        except TemplateFailure:
+            with pytest.raises(TemplateFailure):
+                chat.render_again(last, messages, list(tools))
+            return
+        last = chat.render_again(last, messages, list(tools))
+        yield last.encoding.ids.tolist(), fresh.tolist()
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["deepseekv3_v3", "gemma4", "glm5", "gptoss", "mistral", "nemotron_3_nano", "qwen3", "qwen3_6"],
+)
+def test_each_family_gives_a_long_history_the_ids_of_a_fresh_rendering(template, tmp_path, caplog):
+    chat, rng = load(template, tmp_path), random.Random(template)
+    pairs = list(again_and_afresh(chat, long_history(rng, 16, tool_share=0)))
+    pairs += again_and_afresh(
+        chat, long_history(rng, 24, tool_share=0.3, has_system=rng.random() < 0.5), [PROBE_TOOL]
+    )
+    assert pairs
+    assert all(again == afresh for again, afresh in pairs)
+    assert "rendered whole" not in caplog.text
+
+
+def test_the_templates_work_grows_with_the_turns_and_not_their_square(tmp_path, monkeypatch):
+    chat, last, counts = load("qwen3", tmp_path), Rendering(), []
+    render = chat.template.render
+    monkeypatch.setattr(chat.template, "render", lambda *args: counts.append(len(args[0])) or render(*args))
+    for messages in long_history(random.Random(0), 200, tool_share=0):
+        last = chat.render_again(last, messages, [])
+    assert sum(counts) < 16 * len(messages)
+
+
+CHATML = (
+    "{%% for m in messages %%}<|im_start|>{{ m.role }}\n%s{{ m.content }}<|im_end|>\n{%% endfor %%}"
+    "{%% if add_generation_prompt %%}<|im_start|>assistant\n%s{%% endif %%}"
+)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("{{ loop.index }}", ""),
+        ("{% if loop.revindex < 40 %}{{ m.reasoning_content }}{% endif %}", ""),
+        ("{% if loop.first %}{{ messages | length }}{% endif %}", ""),
+        ("", "{% if 'Go.' in messages | map(attribute='content') %}go{% endif %}"),
+    ],
+    ids=["numbered", "recent reasoning", "count at the top", "switched by an early message"],
+)
+def test_a_template_that_reads_far_back_is_rendered_whole(parts, tmp_path):
+    chat = small_chat(tmp_path, CHATML % parts)
+    pairs = list(again_and_afresh(chat, long_history(random.Random(0), 40, tool_share=0)))
+    assert len(pairs) > 20
+    assert all(again == afresh for again, afresh in pairs)
+
+
+def test_a_template_that_no_probe_shows_up_is_found_out_on_a_real_history(tmp_path, caplog):
+    chat = small_chat(
+        tmp_path, CHATML % ("{% if m.content == 'Go.' %}{{ messages | length }}{% endif %}", "")
+    )
+    pairs = list(again_and_afresh(chat, long_history(random.Random(0), 40, tool_share=0)))
+    assert all(again == afresh for again, afresh in pairs)
+    assert caplog.text.count("rendered whole") == 1
+
+
 def test_images_keep_their_placeholders_among_merged_tokens(tmp_path):
     chat, rng = small_chat(tmp_path, pictures.TEMPLATE, images=True), random.Random(0)
     assert sum(count_equal_renderings(chat, rng, 12, has_images=True) for _ in range(10)) == 120

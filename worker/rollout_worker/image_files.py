@@ -1,16 +1,20 @@
 """The folder beside a file of groups or samples that holds their images, each named by its hash."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from rollout_worker.images import SHA256, format_of
 
+# `run` writes to a file with this ending until it may replace an earlier run's.
+PARTIAL_ENDING = re.compile(r"(\.\d+)?\.partial$")
 _ENDINGS = ("png", "jpeg", "gif", "webp")
 
 
 def folder_beside(file: Path) -> Path:
-    return file.with_name(f"{file.name}.images")
+    """An unfinished run's file shares the folder of the name that it is to get."""
+    return file.with_name(f"{PARTIAL_ENDING.sub('', file.name)}.images")
 
 
 def write_images(folder: Path, images: Mapping[str, bytes]) -> None:

@@ -28,6 +28,7 @@ from rollout_worker.chat.template import TemplateFailure, ToolSchema
 from rollout_worker.chat.template_choice import choose_template
 from rollout_worker.chat.tokenizer import ChatTokenizer
 from rollout_worker.chat.whole_prompt import Roles, check_nothing_is_dropped
+from rollout_worker.chat.window import Window
 from rollout_worker.config import ModelConfig
 from rollout_worker.errors import SetupError
 from rollout_worker.images import IMAGES_ARE_OFF
@@ -73,6 +74,7 @@ class ChatFormat:
         self.bridges: dict[str, Bridge] = {}
         self.raw_prompts = model.raw_prompts
         self.roles = Roles(self.template)
+        self._window = Window(self.template)
         self._leads: dict[str, Lead] = {}
         self._shown_reply_counts = {1}
         if model.raw_prompts:
@@ -128,20 +130,27 @@ class ChatFormat:
     ) -> Rendering:
         """The ids and the checks of `render` with `is_history`. What `last` has is not encoded again."""
         fitted = self.roles.fitted(self._marked(messages))
-        packed = list(map(to_msgpack, fitted))
+        packed, packed_tools = list(map(to_msgpack, fitted)), to_msgpack(tools)
         same = last.same_count(packed)
         counted_chars = self._count_if_long(fitted[same:], fitted, tools, room_tokens)
         shielded = [*last.shielded[:same], *self.tokenizer.shield(fitted[same:])]
         tools = self.tokenizer.shield(tools)
+        has_grown = same == len(last.packed) and packed_tools == last.packed_tools
+        text = self._window.grown(last.encoding.text, same, shielded, tools) if has_grown else None
+        compared_count = last.compared_count if has_grown else 0
+        if is_whole := text is None or len(messages) >= 2 * compared_count:
+            grown, text = text, self.template.render(shielded, tools)
+            if grown:
+                self._window.compare(grown, text)
+                compared_count = len(messages)
         encoding = last.encoding.changed_to(
-            self.template.render(shielded, tools),
-            self.tokenizer,
-            lambda changed: self._encode(changed, room_tokens, counted_chars),
+            text, self.tokenizer, lambda changed: self._encode(changed, room_tokens, counted_chars)
         )
-        check_nothing_is_dropped(self.template, shielded, tools, is_history=True)
+        if is_whole:
+            check_nothing_is_dropped(self.template, shielded, tools, is_history=True)
         if self.placeholders:
             self.placeholders.check(encoding.ids, messages)
-        return Rendering(packed, shielded, encoding)
+        return Rendering(packed, packed_tools, shielded, encoding, compared_count)
 
     def render_raw(self, text: str, observation: str, room_tokens: int | None = None) -> Int32Array:
         """The ids of a raw prompt, whose control strings are control tokens, and of an environment's text."""

@@ -1,7 +1,7 @@
 """A rendered conversation, kept so that the next rendering shields and encodes only what has changed.
 
-The template always runs on the whole conversation: nothing else can tell what it writes. A tokenizer splits
-text at its control tokens before it does anything else, so the ids before one do not depend on what follows.
+A tokenizer splits text at its control tokens before it does anything else, so the ids before one do not
+depend on what follows.
 """
 
 import bisect
@@ -12,6 +12,15 @@ import numpy as np
 
 from rollout_schemas.records import Int32Array, Message
 from rollout_worker.chat.tokenizer import ChatTokenizer
+
+
+def _shared_chars(old: str, new: str) -> int:
+    """The length of their common beginning."""
+    least, most = 0, min(len(old), len(new))
+    while least < most:
+        middle = (least + most + 1) // 2
+        least, most = (middle, most) if new.startswith(old[least:middle], least) else (least, middle - 1)
+    return least
 
 
 class Encoding(NamedTuple):
@@ -25,12 +34,9 @@ class Encoding(NamedTuple):
         self, text: str, tokenizer: ChatTokenizer, encode: Callable[[str], Int32Array]
     ) -> "Encoding":
         """`encode` gets the text from the last control token before the first change."""
-
-        def is_after_change(cut: tuple[int, int]) -> bool:
-            end = cut[0] + tokenizer.longest_control_chars  # so that no longer control string is found there
-            return end > len(self.text) or not text.startswith(self.text[:end])
-
-        unchanged = self.cuts[: bisect.bisect(self.cuts, False, key=is_after_change)]
+        # With room for the longest control string, so that no other is found at the cut.
+        latest = _shared_chars(self.text, text) - tokenizer.longest_control_chars
+        unchanged = self.cuts[: bisect.bisect(self.cuts, latest, key=lambda cut: cut[0])]
         *cuts, (char_start, id_start) = unchanged or [(0, 0)]
         ids = encode(text[char_start:])
         in_text = [match.start() for match in tokenizer.control_pattern.finditer(text, char_start)]
@@ -44,8 +50,10 @@ class Rendering(NamedTuple):
     """`packed` is the messages as msgpack, where `1` is not `true`, and no later change reaches them."""
 
     packed: Sequence[bytes] = ()
+    packed_tools: bytes = b""
     shielded: Sequence[Message] = ()
     encoding: Encoding = Encoding()
+    compared_count: int = 0  # its messages when a `Window` was last compared with the whole
 
     def same_count(self, packed: Sequence[bytes]) -> int:
         """How many of these messages it begins with."""

@@ -36,7 +36,7 @@ class Roles:
     def fitted(self, messages: list[Message]) -> list[Message]:
         if not any(message["role"] == "developer" for message in messages):
             return messages
-        count = len(_instructions(messages))
+        count = len(instructions_of(messages))
         if count > 1 and not self._takes_several:
             text = "\n\n".join(message["content"] for message in messages[:count])
             messages = [{**messages[0], "content": text}, *messages[count:]]
@@ -46,10 +46,11 @@ class Roles:
 
     def first_instruction(self, prompt: list[Message]) -> list[Message]:
         """The system message that the template sees first, if there is one."""
-        return self.fitted(_instructions(prompt))[:1]
+        return self.fitted(instructions_of(prompt))[:1]
 
 
-def _instructions(messages: list[Message]) -> list[Message]:
+def instructions_of(messages: list[Message]) -> list[Message]:
+    """The system and developer messages that it begins with."""
     return list(itertools.takewhile(lambda message: message["role"] in _INSTRUCTING_ROLES, messages))
 
 

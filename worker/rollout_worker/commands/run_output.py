@@ -17,7 +17,7 @@ from types import TracebackType
 from typing import BinaryIO, Self
 
 from rollout_worker.errors import SetupError
-from rollout_worker.store.reading import PARTIAL_ENDING
+from rollout_worker.image_files import PARTIAL_ENDING
 
 
 class RunOutput:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +18,6 @@ from rollout_worker.store.database import FILE_NAME
 from rollout_worker.store.groups import StoredGroup, time_columns
 from rollout_worker.store.migrations import readable_version
 from rollout_worker.text_files import open_text
-
-# `run` writes to a file with this ending until it may replace an earlier run's.
-PARTIAL_ENDING = re.compile(r"(\.\d+)?\.partial$")
 
 
 class _Versioned(Protocol):
@@ -42,9 +38,7 @@ def stored_image(source: Path, sha256: str) -> bytes:
     path = source / FILE_NAME if source.is_dir() else source
     try:
         if path.name != FILE_NAME:
-            # An interrupted run's `.partial` file shares the folder of the file that it was to replace.
-            whole = path.with_name(PARTIAL_ENDING.sub("", path.name))
-            return read_image(folder_beside(whole), sha256)
+            return read_image(folder_beside(path), sha256)
         with contextlib.closing(sqlite3.connect(read_only_uri(path), uri=True)) as connection:
             return images.read(connection, sha256)
     except (OSError, sqlite3.Error, Refusal) as error:

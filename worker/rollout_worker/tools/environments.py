@@ -10,6 +10,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
+from rollout_schemas import from_msgpack, to_msgpack
 from rollout_schemas.records import Message, RolloutCompletion, StopReason
 from rollout_worker.clock import RunningTimeout
 from rollout_worker.config import EnvironmentConfig
@@ -133,7 +134,9 @@ class ClassEpisode:
     async def user_message(self, conversation: Callable[[], list[Message]]) -> str | Parts | None:
         if not self._environment.sends_user_messages:
             return None
-        return await self._call("get_user_message", self._as_message, copy.deepcopy(conversation()))
+        # Ten times quicker than a deep copy, which would be a long rollout's main cost.
+        messages = from_msgpack(to_msgpack(conversation()), list[Message])
+        return await self._call("get_user_message", self._as_message, messages)
 
     async def score(self, completion: RolloutCompletion, stop_reason: StopReason) -> Score:
         final = await self._reward("get_reward") if self._environment.gives_final_reward else None

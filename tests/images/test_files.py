@@ -10,6 +10,8 @@ from rollout_worker.commands.rescore import rescore
 from rollout_worker.commands.run import run_tasks
 from rollout_worker.config import load_config
 from rollout_worker.errors import SetupError
+from rollout_worker.image_files import folder_beside, write_images
+from rollout_worker.store.reading import stored_image
 from rollout_worker.tasks import Layout, TaskFile
 from tests.support.harness import write_config
 from tests.support.pictures import BLUE, RED, VISION, asking, sha, url
@@ -78,6 +80,13 @@ def test_an_image_column_stays_data_for_a_text_model_or_on_request(tmp_path):
 def test_a_row_without_images_is_read_as_it_is(tmp_path):
     for prompt in ("Why?", [{"role": "system", "content": "Talk."}], asking(RED, "What is <image> in SVG?")):
         assert task_of(tmp_path, {"prompt": prompt, "images": []})["prompt"] == prompt
+
+
+def test_a_run_that_goes_on_in_its_unfinished_file_keeps_its_images_in_one_folder(tmp_path):
+    whole, partial = tmp_path / "groups.jsonl", tmp_path / "groups.jsonl.partial"
+    write_images(folder_beside(whole), {sha(RED): RED})
+    write_images(folder_beside(partial), {sha(BLUE): BLUE})
+    assert [stored_image(partial, sha(content)) for content in (RED, BLUE)] == [RED, BLUE]
 
 
 async def test_run_export_and_rescore_write_a_parquet_files_images_beside_their_own(tmp_path, server):

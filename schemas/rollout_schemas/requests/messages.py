@@ -75,7 +75,7 @@ class ChatToolCall(Body):
 
 def _text_or_list_of(item: Any) -> WrapValidator:
     """Validate `str | list[item]` so that an error names the bad item, not both sides of the union."""
-    items: TypeAdapter[Any] = TypeAdapter(Items[item])
+    validate_items = TypeAdapter[Any](Items[item]).validator.validate_python
 
     def validate(value: Any, _union: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(value, str):
@@ -83,7 +83,7 @@ def _text_or_list_of(item: Any) -> WrapValidator:
         if mistakes.holds_ids(value):
             raise ValueError(mistakes.NO_IDS)
         if isinstance(value, list):
-            return items.validate_python(value)
+            return validate_items(value)
         raise ValueError("must be text or a list")
 
     return WrapValidator(validate)

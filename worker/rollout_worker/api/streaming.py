@@ -72,7 +72,8 @@ async def _large_msgpack(handover: Handover, group: GroupRef) -> AsyncIterator[b
 
 async def _large_json(handover: Handover, group: GroupRef) -> AsyncIterator[bytes]:
     before, after, size_bytes = await _around_completions(handover.reader, group, to_json)
-    yield before + b"["
+    yield before
+    yield b"["
     opening, has_turns = b'{"turns":[', False
     async for part in handover.reader.parts(group, size_bytes):
         if isinstance(part, TurnRecord):
@@ -82,7 +83,8 @@ async def _large_json(handover: Handover, group: GroupRef) -> AsyncIterator[byte
             # `turns` is a completion's first field, and here it is empty.
             yield (b"" if has_turns else opening) + to_json(part).removeprefix(b'{"turns":[')
             opening, has_turns = b',{"turns":[', False
-    yield b"]" + after
+    yield b"]"
+    yield after
 
 
 async def _samples(reader: GroupReader, group: GroupRef) -> AsyncIterator[RolloutSample]:

@@ -58,13 +58,14 @@ class BodyWeight:
 
     def add_requests(self, body: Any) -> None:
         """Counts the messages in a parsed body of any route. Its shape has not been checked yet."""
-        for request in self._counted(REQUESTS, body if isinstance(body, list) else [body]):
-            self.add_messages(request.get("prompt"))
+        requests = self._counted(REQUESTS, body if isinstance(body, list) else [body])
+        self.add_messages([message for request in requests for message in _items(request.get("prompt"))])
+        for request in requests:
             _check_prompt(request.get("prompt"), "prompt")
-            for completion in _items(request.get("completions")):
-                self._add(MESSAGES, 1)
-                self.add_messages(completion.get("messages") if isinstance(completion, dict) else completion)
             if "completions" in request:
+                for item in _items(request["completions"]):
+                    self._add(MESSAGES, 1)
+                    self.add_messages(item.get("messages") if isinstance(item, dict) else item)
                 self._add_scored([request.get("data")])
             if isinstance(params := request.get(PARAMS_KEY), dict):
                 self.add_messages(params.get("input"))
@@ -112,18 +113,18 @@ class BodyWeight:
 
 
 def _check_prompt(prompt: Any, field: str) -> None:
-    chars = _chars_in([prompt])
+    chars = _chars_in(prompt)
     if chars > MAX_PROMPT_CHARS and chars - _image_chars_in([prompt]) > MAX_PROMPT_CHARS:
         raise Refusal("too_large", f"{field}: its texts hold over {MAX_PROMPT_CHARS:,} characters", field)
 
 
-def _chars_in(values: Iterable[Any]) -> int:
-    chars = 0
-    for value in values:
-        if (kind := type(value)) is str:
-            chars += len(value)
+def _chars_in(value: Any) -> int:
+    chars, waiting = 0, [value]
+    for item in waiting:
+        if (kind := type(item)) is str:
+            chars += len(item)
         elif kind is dict or kind is list:
-            chars += _chars_in(value.values() if kind is dict else value)
+            waiting += item.values() if kind is dict else item
     return chars
 
 

@@ -1,5 +1,7 @@
 """Reads request bodies, within limits on their size and time."""
 
+import io
+
 from starlette.requests import ClientDisconnect, Request
 
 from rollout_worker.clock import RunningTimeout
@@ -24,24 +26,24 @@ class BodyReader:
 
     async def read(self, request: Request) -> bytes:
         _check_size(int(request.headers.get("content-length", 0)))
-        body, wire_bytes, inflater = bytearray(), 0, Inflater.of(request.headers)
+        # Unlike a bytearray, this becomes bytes without a copy.
+        body, wire_bytes, inflater = io.BytesIO(), 0, Inflater.of(request.headers)
         try:
             async with RunningTimeout(_BODY_TIMEOUT_S):
                 async for chunk in request.stream():
                     wire_bytes += len(chunk)
-                    chunk = inflater.inflate(chunk, MAX_BODY_BYTES - len(body)) if inflater else chunk
-                    body += chunk
-                    self._arriving_bytes += len(chunk)
-                    _check_size(max(len(body), wire_bytes))
-                    self._check_room(len(body))
+                    chunk = inflater.inflate(chunk, MAX_BODY_BYTES - body.tell()) if inflater else chunk
+                    self._arriving_bytes += body.write(chunk)
+                    _check_size(max(body.tell(), wire_bytes))
+                    self._check_room(body.tell())
             if inflater and wire_bytes:
                 inflater.finish()
-            return bytes(body)
+            return body.getvalue()
         except (TimeoutError, ClientDisconnect):
             raise Refusal("request_timeout", "the body did not arrive in time") from None
         finally:
-            self._arriving_bytes -= len(body)
-            body.clear()  # a refusal's traceback would keep it
+            self._arriving_bytes -= body.tell()
+            body.close()  # a refusal's traceback would keep it
 
     def _check_room(self, size_bytes: int) -> None:
         if size_bytes > _SMALL_BODY_BYTES and self._arriving_bytes > MAX_ARRIVING_BYTES:

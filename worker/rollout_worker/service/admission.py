@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 import logging
-import uuid
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import msgspec
 
 from rollout_schemas.codec import parse_untrusted_json
-from rollout_schemas.records import Message
+from rollout_schemas.records import Message, Purpose
 from rollout_schemas.requests import ChatMessage, GroupRequest, Sampling, ScoreRequest, TextPart
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.config.agents import AgentConfig
@@ -74,20 +74,21 @@ class Admission:
         catalog: Catalog,
         group_span: Callable[[TraceContext | None], TraceContext] | None = None,
     ) -> None:
-        self._config, self._group_span = config, group_span
+        self._group_span = group_span
         self._tools, self._environments = catalog.tools, catalog.environments
         self._builtins = {
             name: BUILTIN_ENVIRONMENTS[item.builtin]
             for name, item in config.environments.items()
             if item.builtin
         }
-        self._sampling = config.sampling.model_dump()
         self._prompt_checks = PromptChecks(config.model.raw_prompts, config.server_renders)
         self._gym_row_checks = RowChecks(config.model.chat_template_kwargs)
         self._has_warned = config.eval_only
+        self.reconfigure(config)
 
     def reconfigure(self, config: AdmissionConfig) -> None:
-        self._config, self._sampling = config, config.sampling.model_dump()
+        self._config, self._sampling, self._eval_only = config, config.sampling.model_dump(), config.eval_only
+        self._all_rewards = self._members([*config.rewards, *config.ensembles])
 
     @property
     def takes_images(self) -> bool:
@@ -101,7 +102,7 @@ class Admission:
         self._gym_row_checks.check(request, config.sampling, config.rollout)
         images = take_images(request.prompt, prompt, None if self.takes_images else IMAGES_ARE_OFF)
         name, agent = request.environment, self._agent_of(request)
-        if name is None and request.rewards is None and agent is None:
+        if self._builtins and name is None and request.rewards is None and agent is None:
             name = self._default_environment(data)
         environment = None
         if name is not None:
@@ -109,30 +110,33 @@ class Admission:
         own_tools = environment.tools if environment else []
         if name in self._builtins:
             data, own_tools = self._builtins[name].task(prompt, data)
-        named = [] if agent else _chosen("tools", request.tools, dict.fromkeys([*self._tools, *own_tools]))
-        own_names, scorer = set(own_tools), agent or environment
+        tools = [] if agent else _chosen("tools", request.tools, dict.fromkeys([*self._tools, *own_tools]))
+        if own_names := set(own_tools):
+            tools = [tool for tool in tools if tool not in own_names] + own_tools
+        scorer = agent or environment
         if request.teacher is not None:
             _chosen("teacher", [request.teacher], config.teachers)
         has_signal = (scorer and scorer.gives_reward) or (request.teacher and request.purpose == "train")
+        requested_sampling = _requested_sampling(request)
         spec = GroupSpec(
-            group_id=request.group_id or uuid.uuid4().hex,
+            group_id=request.group_id or secrets.token_hex(16),
             task_id=request.task_id,
             prompt=prompt,
             n=request.n,
-            sampling=self._sampling_of(request),
+            sampling=self._sampling_of(requested_sampling, request.purpose),
             max_turns=request.max_turns or config.rollout.max_turns,
             data=data,
-            tools=[tool for tool in named if tool not in own_names] + own_tools,
+            tools=tools,
             rewards=self._rewards(request.rewards, is_needed=not has_signal),
             environment=name,
-            eval_only=config.eval_only,
+            eval_only=self._eval_only,
             continue_final_message=request.continue_final_message,
             agent=request.agent,
             teacher=request.teacher,
             images=images,
             purpose=request.purpose,
         )
-        return Submission(self._in_trace(spec, caller), _digest(request, spec))
+        return Submission(self._in_trace(spec, caller), _digest(request, spec, requested_sampling))
 
     def environment_for(self, row: dict[str, Any]) -> str | None:
         """Which of all the environments a row in some built-in's own form is for."""
@@ -152,7 +156,7 @@ class Admission:
                     "invalid_request", f"rewards: {name!r} counts token ids, and none are given", "rewards"
                 )
         spec = GroupSpec(
-            group_id=request.group_id or uuid.uuid4().hex,
+            group_id=request.group_id or secrets.token_hex(16),
             task_id=request.task_id,
             prompt=_messages(request.prompt),
             n=len(request.completions),
@@ -195,11 +199,11 @@ class Admission:
         return builtin.choose(data, names) if builtin else None
 
     def _rewards(self, names: list[str] | None, is_needed: bool) -> list[str]:
-        """An ensemble's name stands for its members."""
         config = self._config
-        chosen = _chosen("rewards", names, [*config.rewards, *config.ensembles])
-        members = (config.ensembles[name].members if name in config.ensembles else [name] for name in chosen)
-        rewards = list(dict.fromkeys(name for each in members for name in each if name in config.rewards))
+        if names is None:
+            rewards = self._all_rewards.copy()
+        else:
+            rewards = self._members(_chosen("rewards", names, [*config.rewards, *config.ensembles]))
         if is_needed and not rewards:
             raise Refusal(
                 "invalid_request",
@@ -210,13 +214,18 @@ class Admission:
             )
         return rewards
 
-    def _sampling_of(self, request: GroupRequest) -> dict[str, Any]:
-        requested = _requested_sampling(request)
+    def _members(self, names: list[str]) -> list[str]:
+        """An ensemble's name stands for its members."""
+        ensembles = self._config.ensembles
+        members = (ensembles[name].members if name in ensembles else [name] for name in names)
+        return list(dict.fromkeys(name for each in members for name in each if name in self._config.rewards))
+
+    def _sampling_of(self, requested: dict[str, Any], purpose: Purpose) -> dict[str, Any]:
         sampling = (
             self._sampling | requested | {"extra": self._sampling["extra"] | requested.get("extra", {})}
         )
         is_reshaped = sampling["temperature"] != 1 or sampling["top_p"] < 1 or sampling["top_k"] > 0
-        if (is_reshaped or sampling["min_p"] > 0) and request.purpose == "train" and not self._has_warned:
+        if (is_reshaped or sampling["min_p"] > 0) and purpose == "train" and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "temperature is not 1, or top_p, top_k or min_p cuts the distribution. Logprobs are "
@@ -236,16 +245,9 @@ def _requested_sampling(request: GroupRequest) -> dict[str, Any]:
     return {name: getattr(sampling, name) for name in sampling.model_fields_set} if sampling else {}
 
 
-def _digest(request: GroupRequest, spec: GroupSpec) -> bytes:
+def _digest(request: GroupRequest, spec: GroupSpec, requested_sampling: dict[str, Any]) -> bytes:
     """Stored, so it must stay the same across releases, and does not depend on the config's defaults."""
-    body: list[Any] = [
-        spec.prompt,
-        spec.task_id,
-        spec.n,
-        _requested_sampling(request),
-        request.max_turns,
-        spec.data,
-    ]
+    body: list[Any] = [spec.prompt, spec.task_id, spec.n, requested_sampling, request.max_turns, spec.data]
     body += [request.tools, request.rewards, request.environment]
     if request.continue_final_message:
         body.append("continue_final_message")
@@ -284,7 +286,7 @@ def _messages(prompt: str | list[ChatMessage], role_of_text: str = "user") -> li
             else "".join(part.text for part in parts if isinstance(part, TextPart))
         )
         message: Message = {"role": item.role, "content": content}
-        if extra := item.model_extra:
+        if extra := item.__pydantic_extra__:
             message |= {key: value for key, value in extra.items() if value is not None}
         if item.tool_calls:
             message["tool_calls"] = [call.model_dump() for call in item.tool_calls]

@@ -41,7 +41,7 @@ class PromptChecks:
     def check(self, prompt: list[Message], continues: bool) -> None:
         """Raises `Refusal`, naming the field."""
         for index, message in enumerate(prompt):
-            for key in message:
+            for key in message if len(message) > 2 else ():  # each has a role and content
                 if key in _UNSHOWN_KEYS and message[key]:
                     raise _refusal(f"prompt.{index}.{key}", _UNSHOWN_KEYS[key])
         if self._raw_prompts:
@@ -62,8 +62,8 @@ class PromptChecks:
             self._warn(_UNCONTINUED)
         if continues and prompt[-1]["content"].startswith("<think>"):
             self._warn(_SPELLED_REASONING)
-        ends = prompt[0]["content"][:_SEARCHED_CHARS], prompt[-1]["content"][-_SEARCHED_CHARS:]
-        if any(map(_TURN_MARKER.search, ends)):
+        ends = f"{prompt[0]['content'][:_SEARCHED_CHARS]} {prompt[-1]['content'][-_SEARCHED_CHARS:]}"
+        if ("<" in ends or "[" in ends) and _TURN_MARKER.search(ends):
             self._warn(_TEMPLATED)
 
     def _warn(self, warning: str) -> None:

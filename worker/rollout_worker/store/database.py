@@ -58,7 +58,8 @@ class Transaction:
     """What an operation works with. It may raise `Refusal` to turn its request down."""
 
     def __init__(self, connection: sqlite3.Connection, observers: list["Observer"], disk: Disk) -> None:
-        self.execute, self.open_blob = connection.execute, connection.blobopen
+        self.execute, self.execute_many = connection.execute, connection.executemany
+        self.open_blob = connection.blobopen
         self.disk = disk
         self.logged_bytes = 0  # of the groups that it writes, which are on disk twice until a checkpoint
         self.observers = observers

@@ -14,7 +14,7 @@ from rollout_schemas import to_msgpack
 from rollout_schemas.records import FINAL_STATUSES, Status
 from rollout_schemas.replies import Accepted
 from rollout_worker.errors import Refusal
-from rollout_worker.store import images, sessions
+from rollout_worker.store import blobs, images, sessions
 from rollout_worker.store.database import Cause, Effect, Transaction, Transition
 from rollout_worker.store.feed import ticket_of
 from rollout_worker.store.groups import Submission, find_all, pending_count, require
@@ -25,8 +25,6 @@ _ROW_BYTES = 400
 # A group that has just settled is not pruned, so that a caller who waited for it can still read it.
 _PRUNE_AFTER_S = 2.0
 _PRUNE_AT_ONCE = 512
-# SQLite copies a bound value twice, so a blob above this size is written in place.
-_MAX_BOUND_BYTES = 2**20
 _NO_COMPLETIONS = to_msgpack([])
 _UNFINISHED = ("queued", "running")
 
@@ -148,7 +146,7 @@ def finish(txn: Transaction, group_id: str, result: Result, max_staleness: int) 
         ),
     )
     row = require(txn, group_id)
-    _insert_result(txn, row["seq"], result)
+    blobs.insert(txn, "results", "completions", [(row["seq"], result.metrics, result.completions)])
     images.add(txn, row["seq"], new_images)
     for effect in result.effects:
         effect(txn)
@@ -230,44 +228,32 @@ def prune(txn: Transaction, keep_bytes: int) -> bool:
     return len(rows) == _PRUNE_AT_ONCE
 
 
-def _insert_result(txn: Transaction, seq: int, result: Result) -> None:
-    if len(result.completions) <= _MAX_BOUND_BYTES:
-        txn.execute("INSERT INTO results VALUES (?, ?, ?)", (seq, result.metrics, result.completions))
-        return
-    txn.execute(
-        "INSERT INTO results VALUES (?, ?, zeroblob(?))", (seq, result.metrics, len(result.completions))
-    )
-    with txn.open_blob("results", "completions", seq) as blob:
-        blob.write(result.completions)
-
-
 def _insert(txn: Transaction, new: Sequence[Submission], is_direct: bool) -> None:
     """Raises `Refusal`, before any change, if there is no room."""
-    blobs = [to_msgpack(msgspec.structs.replace(spec, images={})) for spec, _ in new]
-    sizes = [
-        len(blob) + _ROW_BYTES + images.size_bytes(spec.images)
-        for (spec, _), blob in zip(new, blobs, strict=True)
-    ]
-    Room(txn).take_for_requests(sum(sizes))
-    for (spec, digest), blob, size_bytes in zip(new, blobs, sizes, strict=True):
-        seq = txn.execute(
-            "INSERT OR ROLLBACK INTO groups (group_id, task_id, digest, n, status, is_direct, is_score_only,"
-            " is_eval, accepted_at, size_bytes) VALUES (?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?)",
-            (
-                spec.group_id,
-                spec.task_id,
-                digest,
-                spec.n,
-                is_direct or spec.is_eval,
-                bool(spec.given),
-                spec.is_eval,
-                txn.now,
-                size_bytes,
-            ),
-        ).lastrowid
-        txn.execute("INSERT INTO specs VALUES (?, ?)", (seq, blob))
-        images.add(txn, seq or 0, spec.images)
-        txn.transitions.append(Transition(spec.group_id, None, "queued", 0, is_eval=spec.is_eval))
+    (seq,) = txn.execute("SELECT coalesce(max(seq), 0) FROM groups").fetchone()
+    rows, specs, with_images = [], [], []
+    for spec, digest in new:
+        seq, size_bytes, is_eval = seq + 1, _ROW_BYTES, spec.is_eval
+        if spec.images:
+            with_images.append((seq, spec.images))
+            size_bytes += images.size_bytes(spec.images)
+            spec = msgspec.structs.replace(spec, images={})
+        specs.append((seq, blob := to_msgpack(spec)))
+        # As ints, because sqlite3 looks for an adapter for each bool.
+        flags = int(is_direct or is_eval), int(bool(spec.given)), int(is_eval)
+        rows.append(
+            (seq, spec.group_id, spec.task_id, digest, spec.n, *flags, txn.now, size_bytes + len(blob))
+        )
+    Room(txn).take_for_requests(sum(row[-1] for row in rows))
+    txn.execute_many(
+        "INSERT OR ROLLBACK INTO groups (seq, group_id, task_id, digest, n, status, is_direct, is_score_only,"
+        " is_eval, accepted_at, size_bytes) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?)",
+        rows,
+    )
+    blobs.insert(txn, "specs", "spec", specs)
+    for seq, files in with_images:
+        images.add(txn, seq, files)
+    txn.transitions += [Transition(spec.group_id, None, "queued", 0, is_eval=spec.is_eval) for spec, _ in new]
     txn.add("pending_groups", len(new))
 
 

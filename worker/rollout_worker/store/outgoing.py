@@ -12,6 +12,7 @@ from rollout_schemas import from_msgpack, to_msgpack
 from rollout_schemas.records import Status
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.errors import Refusal
+from rollout_worker.store import blobs
 from rollout_worker.store.database import Transaction
 from rollout_worker.store.groups import TIME_COLUMNS, StoredGroup, require
 
@@ -89,13 +90,14 @@ def _load(txn: Transaction, group: GroupRef, completions_column: str) -> tuple[S
     with reading(group):
         # A pruned group's `seq` can be given to a new one.
         row = txn.execute(
-            f"SELECT spec, metrics, {completions_column}, length(completions), {TIME_COLUMNS} FROM groups"
-            " LEFT JOIN specs USING (seq) LEFT JOIN results USING (seq) WHERE seq = ? AND accepted_at = ?",
+            f"SELECT metrics, {completions_column}, length(completions), {TIME_COLUMNS} FROM groups"
+            " LEFT JOIN results USING (seq) WHERE seq = ? AND accepted_at = ?",
             (group.seq, group.accepted_at),
         ).fetchone()
-    if row is None:
-        raise _pruned(group)
-    spec, metrics, completions, size_bytes, accepted_at, started_at, *later = row
+        if row is None:
+            raise _pruned(group)
+        spec = blobs.read_spec(txn, group.seq)
+    metrics, completions, size_bytes, accepted_at, started_at, *later = row
     if group.status in ("queued", "running"):
         started_at = started_at if group.status == "running" else None
         return StoredGroup(group.status, group.reason, spec, None, None, accepted_at, started_at), 0

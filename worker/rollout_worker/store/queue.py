@@ -9,7 +9,7 @@ import msgspec
 from rollout_schemas import from_msgpack, to_msgpack
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.images import hashes_in
-from rollout_worker.store import images, sessions
+from rollout_worker.store import blobs, images, sessions
 from rollout_worker.store.database import Transaction
 from rollout_worker.store.lifecycle import move, with_status
 from rollout_worker.store.room import Room
@@ -96,9 +96,8 @@ def put_back(txn: Transaction) -> None:
 
 def _spec_or_fail(txn: Transaction, row: sqlite3.Row) -> GroupSpec | None:
     """A damaged request gives way to an empty one, so that the failed group can be read like any other."""
-    stored = txn.execute("SELECT spec FROM specs WHERE seq = ?", (row["seq"],)).fetchone()
     try:
-        spec = from_msgpack(stored[0], GroupSpec)
+        spec = from_msgpack(blobs.read_spec(txn, row["seq"]), GroupSpec)
     except (msgspec.MsgspecError, TypeError, ValueError) as error:
         empty = GroupSpec(
             group_id=row["group_id"], task_id=row["task_id"], prompt=[], n=row["n"], sampling={}, max_turns=0,

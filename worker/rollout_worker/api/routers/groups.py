@@ -1,7 +1,8 @@
 """Submitting, scoring, reading and cancelling groups."""
 
 import asyncio
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body, Path, Query, Request, Response
 from pydantic import BeforeValidator, Field, SkipValidation
@@ -24,7 +25,9 @@ from rollout_worker.service.trace_context import TraceContext
 from rollout_worker.store import listing
 from rollout_worker.store.groups import Submission
 
-_ITEMS_AT_ONCE = 256
+T = TypeVar("T")
+
+_ITEMS_AT_ONCE = 64
 _PAGE_GROUPS = 100
 _BLANK_IS_UNSET = BeforeValidator(lambda given: None if given == "" else given)
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -163,13 +166,25 @@ async def _admit_all(
             f"a list holds at most server.max_pending_groups = {max_list_size} requests, "
             f"and this has {len(items)}; send it in parts",
         )
-    submissions = []
-    for index, item in enumerate(items):
-        if index % _ITEMS_AT_ONCE == _ITEMS_AT_ONCE - 1:
+    submissions: list[Submission] = []
+    for start in range(0, len(items), _ITEMS_AT_ONCE):
+        if start:
             await asyncio.sleep(0)  # a long list must not hold the rollouts up
+        # A step at a time for them all, which suits the processor's caches far better than an item at a time.
+        requests = _each(
+            lambda item: validated(item, GroupRequest), items[start : start + _ITEMS_AT_ONCE], start
+        )
+        submissions += _each(lambda request: admission.admit(request, caller), requests, start)
+    return submissions
+
+
+def _each(step: Callable[[Any], T], items: list[Any], start: int) -> list[T]:
+    """A refusal names its item, counted from `start`."""
+    results = []
+    for index, item in enumerate(items, start):
         try:
-            submissions.append(admission.admit(validated(item, GroupRequest), caller))
+            results.append(step(item))
         except Refusal as refusal:
             field = f"{index}.{refusal.field}" if refusal.field else str(index)
             raise Refusal(refusal.code, f"item {index}: {refusal}", field) from None
-    return submissions
+    return results

@@ -22,11 +22,16 @@ _MIN_SHARED_IDS = 1024
 
 def shortened(ids: Int32Array, earlier: Int32Array | None) -> Int32Array:
     """Both are whole. So is the result, if they share little."""
-    if earlier is None or (size := min(len(ids), len(earlier))) < _MIN_SHARED_IDS:
+    if earlier is None or (count := common_count(ids, earlier)) < _MIN_SHARED_IDS:
         return ids
-    differs = ids[:size] != earlier[:size]
-    count = int(differs.argmax()) if differs.any() else size
-    return ids if count < _MIN_SHARED_IDS else np.concatenate([[-count], ids[count:]], dtype=np.int32)
+    return np.concatenate([[-count], ids[count:]], dtype=np.int32)
+
+
+def common_count(ids: Int32Array, other: Int32Array) -> int:
+    """How many ids two whole prompts begin with alike."""
+    size = min(len(ids), len(other))
+    differs = ids[:size] != other[:size]
+    return first if size and differs[first := int(differs.argmax())] else size
 
 
 def shared_count(ids: Int32Array | None) -> int:

@@ -12,8 +12,9 @@ from rollout_worker.chat.begun_reply import Lead
 from rollout_worker.chat.template import TemplateFailure
 from rollout_worker.images import hashes_in
 from rollout_worker.rollout.dialogue import Dialogue
+from rollout_worker.rollout.session.prompt import Prompt
 from rollout_worker.rollout.session.recording import Turn
-from rollout_worker.rollout.session.tokens import Prompt, TokenSession
+from rollout_worker.rollout.session.tokens import TokenSession
 
 
 class FirstPrompts:
@@ -69,7 +70,8 @@ class TokenDialogue(Dialogue):
     async def open(self, prompt: list[Message]) -> None:
         self.prompt = prompt
         await self._wait_if_long([prompt, self._options.tools])
-        self._start_sample(await self._first_prompts.ids_of(prompt, self._tokens), prompt)
+        ids = await self._first_prompts.ids_of(prompt, self._tokens)
+        self._start_sample(Prompt(ids, hashes_in(prompt)), ids)
         if self._group.spec.continue_final_message:
             self._lead = self._tokens.chat.lead_of(prompt[-1])
             self._ids.has_reasoning = bool(prompt[-1].get("reasoning_content"))
@@ -88,13 +90,12 @@ class TokenDialogue(Dialogue):
         replies, self._replies, tools = self._replies, [], self._options.tools
         suffix = await self._tokens.extend(self._ids, self.prompt, self.turns[-1], replies, tools)
         if suffix is None:
-            history = self.conversation()
-            self._start_sample(await self._tokens.render(history, tools), history)
+            self._start_sample(*await self._tokens.render(self.conversation(), tools))
         else:
             self._new_ids, self._starts_sample = suffix, False
 
-    def _start_sample(self, ids: Int32Array, messages: list[Message]) -> None:
-        self._ids, self._new_ids, self._starts_sample = Prompt(ids, hashes_in(messages)), ids, True
+    def _start_sample(self, prompt: Prompt, ids: Int32Array) -> None:
+        self._ids, self._new_ids, self._starts_sample = prompt, ids, True
 
     def _link(self, record: TurnRecord) -> None:
         new_ids = self._ids.as_seen(self._new_ids)

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
-from rollout_schemas import from_msgpack, to_msgpack
 from rollout_schemas.records import Message, RolloutCompletion, StopReason
 from rollout_worker.clock import RunningTimeout
 from rollout_worker.config import EnvironmentConfig
@@ -21,7 +20,7 @@ from rollout_worker.isolation.loading import accepted_keywords, is_async, only_a
 from rollout_worker.isolation.outcomes import Score, as_score, as_shown, sum_of_turns
 from rollout_worker.isolation.threads import OwnThread, Threads
 from rollout_worker.tools.arguments import ArgumentCheck
-from rollout_worker.tools.functions import Tool, start_tool
+from rollout_worker.tools.functions import Tool, own_copy, start_tool
 from rollout_worker.tools.guarded import guarded
 from rollout_worker.tools.schema import tool_schema
 
@@ -134,9 +133,7 @@ class ClassEpisode:
     async def user_message(self, conversation: Callable[[], list[Message]]) -> str | Parts | None:
         if not self._environment.sends_user_messages:
             return None
-        # Ten times quicker than a deep copy, which would be a long rollout's main cost.
-        messages = from_msgpack(to_msgpack(conversation()), list[Message])
-        return await self._call("get_user_message", self._as_message, messages)
+        return await self._call("get_user_message", self._as_message, list(map(own_copy, conversation())))
 
     async def score(self, completion: RolloutCompletion, stop_reason: StopReason) -> Score:
         final = await self._reward("get_reward") if self._environment.gives_final_reward else None

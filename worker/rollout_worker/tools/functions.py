@@ -39,6 +39,11 @@ class Tool(NamedTuple):
         return kind in ("raised", "bad_call") or (kind == "timeout" and self.timeout_is_model_fault)
 
 
+def own_copy(fields: dict[str, Any]) -> dict[str, Any]:
+    """For users' code, so that the record stays as it was. A plain deep copy is many times slower."""
+    return {key: copy.deepcopy(item) if type(item) in (list, dict) else item for key, item in fields.items()}
+
+
 def start_tool(
     function: Callable[..., Any],
     arguments: dict[str, Any],
@@ -46,10 +51,7 @@ def start_tool(
     takes_images: bool,
     threads: Threads | OwnThread | None,
 ) -> Call[tuple[str | Parts, bool]]:
-    # The record keeps what the model wrote, whatever the tool does to its lists.
-    own = {
-        key: copy.deepcopy(item) if type(item) in (list, dict) else item for key, item in arguments.items()
-    }
+    own = own_copy(arguments)
     return Call(lambda: function(**own), lambda result: as_shown(result, max_chars, takes_images), threads)
 
 

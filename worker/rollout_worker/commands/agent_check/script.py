@@ -24,8 +24,9 @@ from rollout_worker.commands.agent_check.arguments import arguments_for
 from rollout_worker.rollout.model import Model
 from rollout_worker.rollout.session.agent import AgentSession
 from rollout_worker.rollout.session.journal import Journal
+from rollout_worker.rollout.session.prompt import Prompt
 from rollout_worker.rollout.session.recording import GroupContext, Turn, TurnOptions
-from rollout_worker.rollout.session.tokens import Prompt, TokenSession
+from rollout_worker.rollout.session.tokens import TokenSession
 from rollout_worker.timing import RolloutClock
 
 # By this, a reply is known again in whatever the agent makes of it.

@@ -32,8 +32,9 @@ from rollout_worker.rollout.session.journal import (
     Sampled,
     read_entry,
 )
+from rollout_worker.rollout.session.prompt import Prompt
 from rollout_worker.rollout.session.retries import Answer, Answers, Connection
-from rollout_worker.rollout.session.tokens import Prompt, TokenSession
+from rollout_worker.rollout.session.tokens import TokenSession
 from rollout_worker.rollout.session.tree import Node, Place, Tree
 from rollout_worker.shared_prompts import whole_size
 from rollout_worker.timing import Span

@@ -11,13 +11,13 @@ from rollout_worker.chat.bridge import PROBE_TOOL, QUESTION
 from rollout_worker.chat.format import NoRoom
 from rollout_worker.chat.sizes import is_longer
 from rollout_worker.chat.template import TemplateFailure, ToolSchema
-from rollout_worker.images import hashes_in
 from rollout_worker.rollout.context_size import CEILING_TOKENS, LONG_TEXT_CHARS, too_long
 from rollout_worker.rollout.session.calls import AgentCall
 from rollout_worker.rollout.session.journal import Sampled
 from rollout_worker.rollout.session.messages import as_stored, with_reasoning
+from rollout_worker.rollout.session.prompt import Prompt
 from rollout_worker.rollout.session.recording import Turn, TurnOptions, as_chat_call
-from rollout_worker.rollout.session.tokens import Prompt, TokenSession
+from rollout_worker.rollout.session.tokens import TokenSession
 from rollout_worker.rollout.session.tree import Place
 from rollout_worker.shared_prompts import shortened
 
@@ -109,7 +109,7 @@ class AgentTurns:
                     prompt.has_reasoning |= bool(with_reasoning(inputs))
                     return prompt, suffix, None
         history = self._history(place)
-        prompt = Prompt(ids := await self._tokens.render(history, tools), hashes_in(history))
+        prompt, ids = await self._tokens.render(history, tools)
         # Templates that drop reasoning still show what came after the last user message.
         asked_at = max((index for index, item in enumerate(history) if item["role"] == "user"), default=0)
         prompt.has_reasoning = bool(with_reasoning(history[asked_at:]))

@@ -5,26 +5,25 @@ A prompt only grows: sampled ids are appended as they came, and only the text of
 
 import asyncio
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-import orjson
 
 from rollout_schemas.records import Int32Array, Message, PolicySpan, TurnRecord
 from rollout_worker.backends import sglang, vllm, vllm_images
 from rollout_worker.backends.exchange import BackendError, Exchange, Generation, Target, TokenRequest
 from rollout_worker.backends.policy import add_span
 from rollout_worker.backends.turn_calls import TurnCalls
-from rollout_worker.backends.vllm_images import ExpandedPrompt
 from rollout_worker.chat.begun_reply import Lead
-from rollout_worker.chat.format import PROMPT_TAIL_TOKENS, ChatFormat, NoRoom
+from rollout_worker.chat.format import ChatFormat, NoRoom
 from rollout_worker.chat.rendering import Rendering
 from rollout_worker.chat.sizes import is_longer
 from rollout_worker.chat.template import ToolSchema
 from rollout_worker.images import hashes_in
 from rollout_worker.rollout.context_size import CEILING_TOKENS, LONG_TEXT_CHARS, too_long
+from rollout_worker.rollout.session.prompt import Prompt, Written
 from rollout_worker.rollout.session.recording import GroupContext, Session, Turn, TurnOptions
 from rollout_worker.timing import RolloutClock
 
@@ -39,48 +38,6 @@ _SAMPLED_PLACEHOLDER = (
 )
 
 
-class Prompt:
-    """The ids so far. They are kept as the JSON array that is sent, so that no turn writes them again.
-
-    With images, the model sees other ids than are sent. Those are in `expanded`, and `size` counts them.
-    """
-
-    __slots__ = ("_json", "_unwritten", "expanded", "has_reasoning", "size", "tail")
-
-    def __init__(self, ids: Int32Array, hashes: Sequence[str] = ()) -> None:
-        self._json, self._unwritten = bytearray(b"["), [ids]
-        self.size, self.tail = len(ids), ids[-PROMPT_TAIL_TOKENS:]
-        self.has_reasoning = False
-        self.expanded = ExpandedPrompt(ids[:0]) if hashes else None
-        if self.expanded:
-            self.expanded.add(ids, hashes)
-
-    def add(self, ids: Int32Array, hashes: Sequence[str] = ()) -> None:
-        """`hashes` are those of the images whose placeholders are in `ids`."""
-        if hashes and not self.expanded:
-            self.expanded = ExpandedPrompt(np.array(orjson.loads(self.as_json()), np.int32))
-        if self.expanded:
-            self.expanded.add(ids, hashes)
-        self._unwritten.append(ids)
-        self.size += len(ids)
-
-    def add_suffix(self, ids: Int32Array, hashes: Sequence[str] = ()) -> None:
-        self.add(ids, hashes)
-        self.tail = ids[-PROMPT_TAIL_TOKENS:]
-
-    def as_seen(self, added: Int32Array) -> Int32Array:
-        """What the model saw of the ids that were added before the last turn."""
-        last = self.expanded and self.expanded.last_expansion
-        return last[1] if last and last[0] is added else added
-
-    def as_json(self) -> bytearray:
-        for ids in filter(len, self._unwritten):
-            self._json[-1] = ord("," if len(self._json) > 1 else "[")
-            self._json += orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY)[1:]
-        self._unwritten.clear()
-        return self._json
-
-
 class TokenSession(Session):
     """A `Session` whose prompts the worker renders. A turn that the server aborts goes on from its ids.
 
@@ -92,6 +49,7 @@ class TokenSession(Session):
         self.chat = chat
         self._learned_context: int | None = None
         self._last_rendering: Rendering | None = None
+        self._last_written = Written()
 
     async def encoded(self, encode: Callable[[int | None], T], source: Any, used_tokens: int = 0) -> T:
         """Run `encode` with the room that is left. If `source` is long, it runs on a thread."""
@@ -104,18 +62,20 @@ class TokenSession(Session):
         except NoRoom:
             raise too_long(context) from None
 
-    async def render(self, history: list[Message], tools: list[ToolSchema]) -> Int32Array:
-        """The ids of a whole conversation, for a turn that starts a sample."""
-        return await self.encoded(functools.partial(self._render, history, tools), [history, tools])
+    async def render(self, history: list[Message], tools: list[ToolSchema]) -> tuple[Prompt, Int32Array]:
+        """The prompt and the ids of a whole conversation, for a turn that starts a sample."""
+        ids, json = await self.encoded(functools.partial(self._render, history, tools), [history, tools])
+        return Prompt(ids, hashes_in(history) if self.chat.placeholders else (), json), ids
 
-    def _render(self, history: list[Message], tools: list[ToolSchema], room_tokens: int | None) -> Int32Array:
+    def _render(self, history: list[Message], tools: list[ToolSchema], room_tokens: int | None) -> Written:
         if self._last_rendering is None or self.chat.raw_prompts:
             self._last_rendering = Rendering()  # most sessions render once, so nothing is kept of the first
-            return self.chat.render(history, tools, room_tokens, is_history=True)
+            return Written().changed_to(self.chat.render(history, tools, room_tokens, is_history=True))
         rendering = self.chat.render_again(self._last_rendering, history, tools, room_tokens)
-        if room_tokens is None or len(rendering.encoding.ids) <= room_tokens:  # or it could grow unchecked
-            self._last_rendering = rendering
-        return rendering.encoding.ids
+        written = self._last_written.changed_to(rendering.encoding.ids)
+        if room_tokens is None or len(written.ids) <= room_tokens:  # or it could grow unchecked
+            self._last_rendering, self._last_written = rendering, written
+        return written
 
     async def extend(
         self,

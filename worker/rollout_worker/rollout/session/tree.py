@@ -11,7 +11,7 @@ from rollout_worker.chat.template import ToolSchema
 from rollout_worker.rollout.session.calls import AgentCall, Refusal
 from rollout_worker.rollout.session.journal import Sampled
 from rollout_worker.rollout.session.messages import as_stored, is_same
-from rollout_worker.rollout.session.tokens import Prompt
+from rollout_worker.rollout.session.prompt import Prompt
 from rollout_worker.shared_prompts import joined, shared_count
 
 
@@ -20,6 +20,7 @@ class Node:
 
     __slots__ = (
         "_last_seen",
+        "_whole_ids",
         "children",
         "end",
         "is_delivered",
@@ -40,6 +41,7 @@ class Node:
         self.children: list[Node] = []
         self.is_delivered = self.is_followed = False
         self._last_seen: list[Message] | None = None
+        self._whole_ids: Int32Array | None = None  # of its prompt, until a later turn's are built from them
 
     @property
     def reply(self) -> Message:
@@ -67,14 +69,18 @@ class Node:
     def prompt_ids(self, as_sent: bool = False) -> Int32Array:
         """The ids that the model saw before this turn. `as_sent`, each image is one placeholder."""
 
-        def own(turn: Sampled) -> Int32Array:
-            return turn.sent_ids if as_sent and turn.sent_ids is not None else turn.ids
+        def own(node: Node) -> Int32Array:
+            other = node.turn.sent_ids if as_sent else node._whole_ids
+            return node.turn.ids if other is None else other
 
-        node, pieces = self, [own(self.turn)]
+        node, pieces = self, [own(self)]
         while node.parent and (not node.turn.why_afresh or shared_count(pieces[-1])):
             node = node.parent
-            pieces += [node.turn.record.generation_ids, own(node.turn)]
-        return joined(reversed(pieces))
+            pieces += [node.turn.record.generation_ids, own(node)]
+        ids = joined(reversed(pieces))
+        if shared_count(self.turn.ids) and not as_sent:  # or each turn would walk back through all the others
+            node._whole_ids, self._whole_ids = None, ids
+        return ids
 
     def take_prompt(self) -> Prompt:
         """The ids up to its last sampled one, for one child to add to."""

@@ -81,12 +81,15 @@ def test_each_template_gives_the_ids_of_a_fresh_rendering(template, tmp_path):
 
 
 def long_history(rng, steps, tool_share, has_system=False):
-    """It only grows, by up to three turns at a time."""
+    """It only grows. With a `tool_share` of 1, a user cuts in on ten calls, and no more are made."""
     messages = [{"role": "system", "content": "Be brief."}] * has_system + [probe_reply("user", "Go.")]
     for number in range(steps):
         text = "".join(rng.choices(WORDS, k=rng.randrange(1, 6))) + f"x{number}"
         reply = probe_reply("tool" if rng.random() < tool_share else "user", text)
         messages = [*messages, turn_before([reply], text[::-1]) | {"reasoning_content": text}, reply]
+        if reply["role"] == "tool" and tool_share == 1:
+            messages.append(probe_reply("user", text))
+            tool_share = 1 if number < 9 else 0
         if rng.random() < 0.7:
             yield messages
 
@@ -114,6 +117,7 @@ def test_each_family_gives_a_long_history_the_ids_of_a_fresh_rendering(template,
     pairs += again_and_afresh(
         chat, long_history(rng, 24, tool_share=0.3, has_system=rng.random() < 0.5), [PROBE_TOOL]
     )
+    pairs += again_and_afresh(chat, long_history(rng, 16, tool_share=1), [PROBE_TOOL])
     assert pairs
     assert all(again == afresh for again, afresh in pairs)
     assert "rendered whole" not in caplog.text

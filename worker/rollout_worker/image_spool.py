@@ -27,7 +27,8 @@ class ImageSpool(MutableMapping[str, bytes]):
     """
 
     def __init__(self, images: Mapping[str, bytes], folder: Path) -> None:
-        self._folder = folder
+        # Another machine of a Ray cluster has no data folder.
+        self._folder = folder if folder.is_dir() else Path(tempfile.gettempdir())
         self._kept: dict[str, bytes | _Place] = {}
         self._file: BufferedRandom | None = None
         self._size_bytes = 0

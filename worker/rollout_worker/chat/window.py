@@ -18,6 +18,14 @@ logger = logging.getLogger(__name__)
 _PROBE_TURNS = 128
 
 
+def _follows_an_answer(messages: list[Message], index: int) -> bool:
+    """Whether it is a user's message after a finished reply. Until one comes, reasoning may be shown."""
+    before = messages[index - 1]
+    return (
+        messages[index]["role"] == "user" and before["role"] == "assistant" and not before.get("tool_calls")
+    )
+
+
 class Window:
     """One template's view of a history's end: what follows the last but one user message that it had."""
 
@@ -40,7 +48,7 @@ class Window:
             )
 
     def _grown(self, text: str, count: int, messages: list[Message], tools: list[ToolSchema]) -> str | None:
-        asked_at = (index for index in reversed(range(count)) if messages[index]["role"] == "user")
+        asked_at = (index for index in reversed(range(1, count)) if _follows_an_answer(messages, index))
         _, start = next(asked_at, 0), next(asked_at, 0) + 1
         if 2 * start <= len(messages):  # it would save nothing
             return None

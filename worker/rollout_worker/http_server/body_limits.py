@@ -15,6 +15,7 @@ from rollout_worker.nemo_gym.responses import PARAMS_KEY
 MAX_WEIGHT = 2_000_000
 # Three million tokens or so. With one emoji in it, each copy of a text takes four bytes a character.
 MAX_PROMPT_CHARS = 12_000_000
+_HOLDERS_OF_PARTS = ("messages", "input", "content", "output")
 MAX_GYM_TOOLS = 1024
 MAX_GYM_TOOL_CHARS = 65_536
 
@@ -114,7 +115,7 @@ class BodyWeight:
 
 def _check_prompt(prompt: Any, field: str) -> None:
     chars = _chars_in(prompt)
-    if chars > MAX_PROMPT_CHARS and chars - _image_chars_in([prompt]) > MAX_PROMPT_CHARS:
+    if chars > MAX_PROMPT_CHARS and chars - _image_chars_in(_items(prompt)) > MAX_PROMPT_CHARS:
         raise Refusal("too_large", f"{field}: its texts hold over {MAX_PROMPT_CHARS:,} characters", field)
 
 
@@ -136,8 +137,8 @@ def _image_chars_in(values: Iterable[Any]) -> int:
             file = value.get("image_url") or value.get("source")
             text = file.get("url") or file.get("data") if type(file) is dict else file
             chars += len(text) if type(text) is str and text.isascii() else 0
-        elif (kind := type(value)) is dict or kind is list:
-            chars += _image_chars_in(value.values() if kind is dict else value)
+        elif type(value) is dict:
+            chars += sum(_image_chars_in(_items(value.get(key))) for key in _HOLDERS_OF_PARTS)
     return chars
 
 

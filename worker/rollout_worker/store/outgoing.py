@@ -132,8 +132,7 @@ def clear_damage(txn: Transaction, group: GroupRef) -> None:
     """Drop the results, and the request if it is unreadable too, so that the group can be shown."""
     txn.execute("DELETE FROM results WHERE seq = ?", (group.seq,))
     try:
-        (spec,) = txn.execute("SELECT spec FROM specs WHERE seq = ?", (group.seq,)).fetchone()
-        from_msgpack(spec, GroupSpec)
+        from_msgpack(blobs.read_spec(txn, group.seq), GroupSpec)
     except _UNREADABLE:
         empty = GroupSpec(
             group_id=group.group_id,

@@ -20,7 +20,7 @@ class Node:
 
     __slots__ = (
         "_last_seen",
-        "_whole_ids",
+        "_last_whole",
         "children",
         "end",
         "is_delivered",
@@ -41,7 +41,8 @@ class Node:
         self.children: list[Node] = []
         self.is_delivered = self.is_followed = False
         self._last_seen: list[Message] | None = None
-        self._whole_ids: Int32Array | None = None  # of its prompt, until a later turn's are built from them
+        # The prompt that was last made whole, by its turn's id. All that share a root share this.
+        self._last_whole: dict[str, Int32Array] = parent._last_whole if parent else {}
 
     @property
     def reply(self) -> Message:
@@ -70,8 +71,9 @@ class Node:
         """The ids that the model saw before this turn. `as_sent`, each image is one placeholder."""
 
         def own(node: Node) -> Int32Array:
-            other = node.turn.sent_ids if as_sent else node._whole_ids
-            return node.turn.ids if other is None else other
+            if as_sent:
+                return node.turn.ids if node.turn.sent_ids is None else node.turn.sent_ids
+            return self._last_whole.get(node.turn.id, node.turn.ids)
 
         node, pieces = self, [own(self)]
         while node.parent and (not node.turn.why_afresh or shared_count(pieces[-1])):
@@ -79,7 +81,8 @@ class Node:
             pieces += [node.turn.record.generation_ids, own(node)]
         ids = joined(reversed(pieces))
         if shared_count(self.turn.ids) and not as_sent:  # or each turn would walk back through all the others
-            node._whole_ids, self._whole_ids = None, ids
+            self._last_whole.clear()
+            self._last_whole[self.turn.id] = ids
         return ids
 
     def take_prompt(self) -> Prompt:

@@ -34,13 +34,15 @@ VALUES = r"""
 \frac{1}{3} | 0.333333 ; 0.3333333333 ; 1/3 ; \dfrac13 ; 3^{-1} | 0.33 ; 0.3 ; \frac{333333}{1000000}
 6 | 2(3) ; (2)(3) ; 3! ; 12(\frac12) ; 2 \log_2(8) | 5
 90^\circ | 90 ; 90° ; 90 degrees ; 90^{\circ} ; \pi/2 ; \frac{\pi}{2} \text{ radians} | 180^\circ ; 90 \text{ radians} ; \pi ; \frac{\pi}{2} \text{ cm}
-\frac{\pi}{2} | 90° ; \theta = 90 degrees | 90 ; 45° ; 90^\circ C
-3 | x = 3 ; f(2) = 3 ; a + b = 3 ; AB = 3 ; 1 x 3 = 3 ; x = 2y + 1 = 3 | 2x+1=3 ; x^2 = 3 ; \frac{x}{2} = 3 ; 2x = 1 + 2 = 3
+\frac{\pi}{2} \text{ rad} | 90° ; \theta = 90 degrees | 90 ; 45° ; 90^\circ C
+\frac{180}{\pi} | \frac{180}{\pi}^\circ ; \frac{180}{\pi} \text{ degrees} | 180^\circ
+\frac{180}{\pi}^\circ | \frac{180}{\pi} | \pi
+3 | x = 3 ; f(2) = 3 ; a + b = 3 ; AB = 3 ; 1 x 3 = 3 ; x = 2y + 1 = 3 ; 3x = 3 \cdot 1 = 3 | 3x = 9 ; 3x1
 18 | exactly 18 | at least 18 ; At most 18 ; \text{at least } 18 ; 18 at most ; over 18 ; up to 18 days
 at least 18 | 18 | 19
 \{1,2\} | 2, 1 ; \{2, 1\} | (1,2) ; [1,2] ; (2,1)
 \{1,2,3\} | 3, 2, 1 | (1,2,3)
-(1,2) | 1, 2 ; 1 < x < 2 | \{1,2\}
+(1,2) | 1, 2 ; 1 < x < 2 ; \{x=1, y=2\} | \{1,2\}
 25^\circ C | 25 °C ; 25 degrees Celsius ; 25 | 25^\circ F
 52_8 | 52_{8} ; 52 | 52_9 ; 42_8
 listen | listen ; \text{Listen} ; LISTEN | silent ; \text{silent} ; listen or silent
@@ -185,15 +187,32 @@ def test_no_answer_or_two_earn_nothing(grader, reply):
 # Each line is: a question | its gold | right answers | wrong answers.
 QUESTIONS = r"""
 What is 2 + 3? I need it now. | 5 | 5.0 ; 3 + 2 = 5 ; x = 5 | 3 + 2 ; 4 + 1 ; 2 + 3 + 0 ; 10/2 ; x = 3 + 2
-Fill in: 12 x 4 = ? | 48 | 48 | 4 \times 12 ; 4(12)
+Fill in: 12 x 4 = ? | 48 | 48 ; \approx 48 ; 48 = 12 \times 4 ; (48) ; 12 \times 4 \approx 48 | 4 \times 12 ; 4(12) ; (4)(12) ; 12 x 4
+1) 2+3 | 5 | 5 | 2+3
+<question>2+3</question> | 5 | 5 | 2+3
+{"expr": "2+3"} | 5 | 5 | 2+3
+Write $4^5$ as a power of 2. | 1024 | 2^{10} | 4^5
+Compute $1/6 + 1/6$. | \frac13 | 0.\overline{3} ; \frac26 | 1/6 + 1/6
+Find $\sin 45^\circ$. | 0.707107 | \frac{\sqrt2}{2} | \sin 45^\circ
 Compute $\binom{8}{2}$. | 28 | 28 ways | \binom{8}{2} ; \binom{8}{6} ; \frac{8!}{2!6!}
-Add $\frac12 + \frac13$. | \frac{5}{6} | 5/6 ; 0.833333 | \frac13 + \frac12 ; \frac{10}{12}
+Add $\frac12 + \frac13$. | \frac{5}{6} | 5/6 ; 0.833333 ; \frac{10}{12} | \frac13 + \frac12
 Simplify $\sqrt{20}$. | 2\sqrt{5} | \sqrt5 \cdot 2 | \sqrt{20}
 Factor $x^2 - 1$. | (x-1)(x+1) | (1+x)(x-1) | x^2 - 1 ; -1 + x^2
 How many subsets has a set of $n = 10$ items? | 1024 | 2^{10} | 2^9
 One coin shows heads with chance $\frac12$. And tails? | 0.5 | \frac12 ; 1/2 | 1
 Solve $2x + 1 = 3$, and add 2. | 3 | 1 + 2 = 3 | 2x + 1 = 3
-If $x = 1$, what is $2x + 1$? | 3 | 2x + 1 = 3 | 3x = 3
+If $x = 1$, what is $2x + 1$? | 3 | 2x + 1 = 3 | 2x + 1
+A number and its cube add up to 30. Find $x$. | 3 | x = 3 ; 1 x 3 = 3 ; 3x = 3(1) = 3 | 2x+1=3 ; x^2 = 3 ; \frac{x}{2} = 3
+Find the square of the radius. | 25 | r^2 = 25 | r = 5
+If $x + 1/x = 3$, then $x^2 + \frac{1}{x^2} = ?$ | 7 | x^2 + x^{-2} = 7 | x + 1/x = 3
+Which is larger, $2^{10}$ or $10^3$? | 1024 | 2^{10} | 10^3
+Convert the angle $60^\circ$ to circular measure. | \frac{\pi}{3} | \pi/3 | 60^\circ
+How many days until it is full? | 18 | at least 18 | 17
+How many buses are needed? | 18 | at least 18 | at least 17
+Find the angle at the centre of a circle of radius 1. | \frac{\pi}{2} | 90° | 90
+Find the area of a circle of radius 1. | \pi | \pi | 180^\circ
+Find the area of a sector with angle 90° and radius 2. | \pi | \pi | 180^\circ
+Give the angle $90^\circ$ in rad. | \frac{\pi}{2} | \pi/2 | 90^\circ
 What is the fewest buses that will do? | 18 | at least 18 | at least 17
 Find the angle in radians. | \frac{\pi}{2} | \pi/2 | 90°
 Find the angle, in degrees. | 90^\circ | 90 | \pi/2
@@ -206,6 +225,22 @@ def test_an_answer_must_do_what_the_question_asks(grader, line):
     answers = [*rights.split(" ; "), *wrongs.split(" ; ")]
     paid = [item for item in answers if grader.is_right(gold, FORMS[0].format(item), question)]
     assert paid == rights.split(" ; ")
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "reply", "is_right"),
+    [
+        ("How many marbles has Anna?", "90", "Anna has 3x = 3 * 30 = 90 marbles.", True),
+        ("How many marbles has Anna?", "90", "Answer: Anna has 3x = 90", True),
+        ("How many buses does she need?", "18", "She needs at least 18 buses.", True),
+        ("How many pens does he get for $9?", "18", "He can buy at most 18 pens.", True),
+        ("How many pens does he get for $9?", "18", "Answer: He can buy at most 18 pens.", True),
+        ("What is 12 x 4?", "48", "The result is (48).", True),
+        ("How many cells has it?", "16", "The area of the 4x4 grid", False),
+    ],
+)
+def test_a_sentence_is_read_for_the_value_that_it_states(grader, question, gold, reply, is_right):
+    assert grader.is_right(gold, reply, question) == is_right
 
 
 def test_boxes_that_are_joined_are_one_answer(grader):
@@ -282,6 +317,12 @@ def said(text):
         ("It's probably D", "D"),
         ("The data support **D**.", "D"),
         ("D) Vitamin D", "D"),
+        *[(f"The answer is {word} D.", "D") for word in ("indeed", "just", "still", "in fact", "Compound")],
+        ("The answer is indeed **D**.", "D"),
+        ("Statement D is correct.", "D"),
+        ("The evidence supports D.", "D"),
+        ("However D is correct", "D"),
+        ("Die Antwort ist D", "D"),
         ("Vitamin D", None),
         (r"\boxed{\text{Hepatitis B}}", None),
         ("The answer is vitamin C.", None),
@@ -302,6 +343,14 @@ def said(text):
 )
 def test_choice_pays_for_the_one_option_that_is_named(reply, letter):
     assert [gold for gold in "ABCDI" if Choice()(said(reply), [gold]) == [1]] == [letter] * bool(letter)
+
+
+@pytest.mark.parametrize("gap", ["\n", " "])
+def test_choice_pays_for_a_name_only_if_the_option_of_its_letter_has_it(gap):
+    question = gap.join(["Which one?", "A) Vitamin B", "B) Iron", "C) Lack of vitamin C", "D) Vitamin A"])
+    prompts = [[{"role": "user", "content": question}]]
+    paid = [gold for gold in "ABCD" if Choice()(said(f"Vitamin {gold}"), [gold], prompts=prompts) == [1]]
+    assert paid == ["C"]
 
 
 def test_choice_reads_golds_as_they_are_published():

@@ -87,17 +87,25 @@ class Choice:
             raise ValueError("first_number must be 0 or 1")
         self._first_number = first_number
 
-    def __call__(self, completions: list[Conversation], answer: list[Any] | None = None) -> list[Value]:
+    def __call__(
+        self,
+        completions: list[Conversation],
+        answer: list[Any] | None = None,
+        prompts: list[Conversation] | None = None,
+    ) -> list[Value]:
+        questions = map(_question, prompts) if prompts else [""] * len(completions)
         return [
-            None if gold is None else self._grade(gold, final_text(said))
-            for said, gold in zip(completions, _require(answer), strict=True)
+            None if gold is None else self._grade(gold, final_text(said), question)
+            for said, gold, question in zip(completions, _require(answer), questions, strict=True)
         ]
 
-    def _grade(self, answer: Any, text: str) -> float:
+    def _grade(self, answer: Any, text: str, question: str = "") -> float:
         letters = [self._letter(gold) for gold in _golds(answer)]
         said = final_answer(text)[0]
         letter = chosen_letter(said, max("J", *letters))
-        return float(letter is not None and letter in letters and not is_only_in_names(letter, said))
+        return float(
+            letter is not None and letter in letters and not is_only_in_names(letter, said, question)
+        )
 
     def _letter(self, gold: str) -> str:
         if gold.isdecimal() and self._first_number is not None and 0 <= int(gold) - self._first_number < 26:

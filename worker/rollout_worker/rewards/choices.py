@@ -17,11 +17,8 @@ _OTHER_LABEL = re.compile(
     r"|(?<![\w\u00b0])([A-Z])(?:\)(?! (?:is|are|was|does|would))|:)"
 )
 _REASON = re.compile(r"\b(?:because|since|not|rather than|instead of|whereas|while)\b|n't\b")
-# After any other word, a bare letter is part of a name, as in "vitamin D".
-_LEAD_IN = re.compile(
-    r"(?i)option|choice|answer|letter|is|was|be|.+['\u2019]s|so|thus|hence|therefore|then|\w+ly|maybe|perhaps"
-    r"|(?:choose|chose|pick|select|say|think|believe|guess|leave|get|give)(?:s|ed|ing)?|with|for|to|that|but"
-)
+# Words such as "compound" and "type" are left out, since they also label options.
+_NAME_WORDS = "vitamin|hepatitis|influenza|ha?emophilia|immunoglobulin|cytochrome|coenzyme|chlorophyll"
 
 
 def gold_letter(gold: str) -> str | None:
@@ -49,11 +46,14 @@ def chosen_letter(answer: str, last_option: str) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def is_only_in_names(letter: str, answer: str) -> bool:
-    """Whether the answer has the letter only at the end of names, such as "Vitamin D"."""
-    text = _MARKUP.sub("", answer.replace(f"*{letter}*", f"({letter})"))
-    uses = re.findall(rf"(?:\b([a-zA-Z'\u2019]+) +)?\b{letter}\b(\)?)", text)
-    return bool(uses) and all(word and not (bracket or _LEAD_IN.fullmatch(word)) for word, bracket in uses)
+def is_only_in_names(letter: str, answer: str, question: str) -> bool:
+    """Whether the answer has the letter only in a name, such as "Vitamin D", that option D does not have."""
+    name = rf"\b(?i:{_NAME_WORDS}) {letter}\b"
+    rest, count = re.subn(name, "", _MARKUP.sub("", answer))
+    if not count or re.search(rf"\b{letter}\b", rest):
+        return False
+    own_option = rf"\b{letter}[)\].:](?:(?!\b[A-Z][)\].:]).){{0,200}}{name}"
+    return not re.search(own_option, _MARKUP.sub("", question))
 
 
 def _claimed(sentence: str) -> list[str]:

@@ -18,8 +18,13 @@ _OPTION = re.compile(r"\\text\{ ?\(?([A-J])\)? ?\}|\(([A-J])\)|([A-E])")
 # Contests' answers give an option's letter and then its value, as in `\textbf{(C)}\ 12`.
 _LABELLED = re.compile(r"\\text\{ ?(?:\(([A-E])\)|([A-E]):) ?\} ?(\S.*)|\(([A-E])\) ([-\d\\].*)")
 _CLOCK = re.compile(r"0?(\d\d?:[0-5]\d)(?![\d:])")
-# To a question about an extreme, "at least 18" is an answer.
-_EXTREME = re.compile(r"(?i)\b(?:least|most|m(?:in|ax)imum|(?:few|small|low|larg|great|high)est)\b")
+# To a question about an extreme, or about what is needed or possible, "at least 18" is an answer.
+_EXTREME = re.compile(
+    r"(?i)\b(?:least|most|m(?:in|ax)(?:imum|imal)?|(?:few|small|low|larg|great|high|long|short|bigg)est"
+    r"|need\w*|requir\w*|necessary|must|should|ha(?:ve|s) to|take|until|enough|can|could|able|possible)\b"
+)
+_ANGLE = re.compile(r"(?i)\bangles?\b")
+_SIZE = re.compile(r"(?i)\b(?:area|length|perimeter|circumference|volume|distance)")
 _NO_VALUE = ("", "nan", "n/a", "null")
 _PERCENT, _DEGREES, _RADIANS = ("%^1",), ("deg^1",), ("rad^1",)
 # Of a reply that marks no answer, only the end is read.
@@ -31,7 +36,7 @@ class _Value(NamedTuple):
 
     parsed: Any
     unit: Unit
-    has_braces: bool
+    is_set: bool
 
 
 class MathGrader:
@@ -73,7 +78,9 @@ class MathGrader:
         is_prose = not is_gold_marked and "$" not in wanted and "\\" not in wanted
         if is_prose and len(re.findall(r"\b[a-zA-Z]{4,}\b", wanted)) > 3:
             raise _unreadable(gold)  # a worked solution that does not say which value is its answer
-        may_be_bound = bool(_EXTREME.search(question)) or not value_in(wanted, True, may_be_bound=False)
+        may_be_bound = (
+            not is_marked or bool(_EXTREME.search(question)) or not value_in(wanted, True, may_be_bound=False)
+        )
         wanted, answer = value_in(wanted, True), value_in(answer, is_marked, may_be_bound)
         golds = self._values(wanted, self._decimal_comma)
         if not golds:
@@ -87,16 +94,17 @@ class MathGrader:
             return False  # 4:30 is not 2:15, though the ratios are equal
 
         def equals_gold(latex: str) -> bool:
-            return self._equals_any(golds, latex, question)
+            return self._equals_any(golds, latex, question, is_marked)
 
         return equals_gold(answer) and not is_unworked(wanted, answer, question, equals_gold)
 
-    def _equals_any(self, golds: list[_Value], answer: str, question: str) -> bool:
+    def _equals_any(self, golds: list[_Value], answer: str, question: str, is_marked: bool) -> bool:
         try:
             return not as_words(answer) and any(
                 self._are_equal(one, other, question)
                 and (
-                    other.unit
+                    not is_marked
+                    or other.unit
                     or one.parsed.free_symbols
                     or not is_unsolved(answer, first_side(other.parsed), question)
                 )
@@ -114,17 +122,18 @@ class MathGrader:
         value, unit = split_unit((rounded if rounded and is_name else exact).strip())
         if rounded and not unit:
             unit = split_unit(rounded.strip())[1]
+        is_set = "\\{" in value and "=" not in value  # named values can stand for a tuple
         readings = [self._parse(item) for item in number_readings(value, decimal_comma) if item]
-        return [_Value(item, unit, "\\{" in value) for item in readings if item is not None]
+        return [_Value(item, unit, is_set) for item in readings if item is not None]
 
     def _are_equal(self, gold: _Value, answer: _Value, question: str) -> bool:
         if any(
-            one.has_braces and are_set_and_sequence(one.parsed, other.parsed)
+            one.is_set and are_set_and_sequence(one.parsed, other.parsed)
             for one, other in ((gold, answer), (answer, gold))
         ):
             return False
-        if angles := _in_radians(gold, answer, question):
-            return are_equal(*angles, self._rel_tol)
+        if (angles := _in_radians(gold, answer, question)) and are_equal(*angles, self._rel_tol):
+            return True
         if not units_agree(gold.unit, answer.unit):
             return False
         if are_equal(gold.parsed, answer.parsed, self._rel_tol):
@@ -166,8 +175,11 @@ def _in_radians(gold: _Value, answer: _Value, question: str) -> tuple[Any, Any] 
     """Both angles, if one is in degrees, the other has pi, and the question leaves the unit open."""
     if (gold.unit == _DEGREES) == (answer.unit == _DEGREES):
         return None
-    radians, name = (answer, "degree") if gold.unit == _DEGREES else (gold, "radian")
-    if radians.unit not in ((), _RADIANS) or not radians.parsed.has(sympy.pi) or name in question.lower():
+    if not gold.unit and (not _ANGLE.search(question) or _SIZE.search(question)):
+        return None  # the gold may be no angle
+    radians, name = (answer, "deg(?:ree)?") if gold.unit == _DEGREES else (gold, "rad(?:ian)?")
+    is_unit_asked = re.search(rf"(?i)\b(?:convert|{name}s?)\b", question)
+    if is_unit_asked or radians.unit not in ((), _RADIANS) or not radians.parsed.has(sympy.pi):
         return None
     one, other = (
         getattr(item.parsed, "rhs", item.parsed) * (1 if item is radians else sympy.pi / 180)

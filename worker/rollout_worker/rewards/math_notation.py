@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from fractions import Fraction
 
 from rollout_worker.rewards.math_units import is_unit_word
 
@@ -43,7 +44,7 @@ _REWRITES = [
         (r"\\?%", r"\\%"),
         (r"(?i)(?<=[\d {])([ap])\.m\b\.?", r"\1m"),
         (r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]\+?(-?\d{1,3})(?![\d.])", r"\1 \\times 10^{\2}"),
-        (r"(?<=\d) ?x ?(?=\$?\d)", r" \\times "),
+        (r"(?<=\d) ?x ?(?=10\^)", r" \\times "),
         (r"\^(-\d+|\d\d+)", r"^{\1}"),
         (r"(?<![\d.])\.(?=\d)", "0."),
         (rf"(?<![\\a-zA-Z{{])({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
@@ -59,8 +60,8 @@ _DELIMITED = (
 _PIECE = re.compile(rf"(?:{_DELIMITED}|\\(?:text|begin|end)\{{[^{{}}]*\}}|\S)+|\n")
 _OPERATORS = ("+", "-", "=", "/")
 _PUNCTUATION = ".,;:!?\"'"
-# `#` stands for the value. Within a sentence, "over" and its like have other senses, as in "left over".
-_BOUND = re.compile(r"(?i)\bat (?:least|most) #|# at (?:least|most)\W*$|^(?:over|under|above|below|up to) #")
+# `#` stands for the value. Within a sentence, "at least" is too often a way to give the answer.
+_BOUND = re.compile(r"(?i)(?:at least|at most|over|under|above|below|up to) #|# at (?:least|most)\W*$")
 
 
 def cleaned(text: str) -> str:
@@ -76,7 +77,8 @@ def cleaned(text: str) -> str:
 def _repeating_decimal(found: re.Match[str]) -> str:
     whole, fixed, period = found.groups()
     numerator = int(whole + fixed + period) - int(whole + fixed)
-    return f"\\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+    value = Fraction(numerator, int("9" * len(period) + "0" * len(fixed)))
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def undelimited(text: str) -> str:
@@ -98,7 +100,8 @@ def as_words(text: str) -> str | None:
 
 def formulas_in(text: str) -> list[str]:
     """What stands between a text's words, and between its sentences."""
-    runs = itertools.groupby(_PIECE.findall(cleaned(text)), _is_prose)
+    text = re.sub(r"(?<=\d) ?x ?(?=\d)", r" \\times ", cleaned(text))
+    runs = itertools.groupby(_PIECE.findall(text), _is_prose)
     formulas = (undelimited(" ".join(run)) for is_prose, run in runs if not is_prose)
     return [part.strip("= ") for formula in formulas for part in re.split(r"[?:]|[.,;] ", formula)]
 
@@ -106,7 +109,7 @@ def formulas_in(text: str) -> list[str]:
 def value_in(text: str, is_marked: bool, may_be_bound: bool = True) -> str:
     """A cleaned text's value, with its unit: the last, or the one with which a marked answer starts.
 
-    It is empty if the text denies the value, or gives it as a bound ("at least 18") and may not.
+    It is empty if the text denies the value, or opens with it as a bound ("at least 18") and may not.
     """
     if is_marked:
         text = text.replace("\n", " ")
@@ -146,7 +149,7 @@ def value_in(text: str, is_marked: bool, may_be_bound: bool = True) -> str:
     run = runs[0] if is_marked and runs[0][0] == 0 else runs[-1]
     if run[0] and re.fullmatch(r"not|than|\w+n't", pieces[run[0] - 1]):
         return ""
-    if not may_be_bound and _BOUND.search(" ".join([*pieces[: run[0]], "#", *pieces[run[-1] + 1 :]])):
+    if not may_be_bound and _BOUND.match(" ".join([*pieces[: run[0]], "#", *pieces[run[-1] + 1 :]])):
         return ""
     if is_marked and run[0] == 0 and len(pieces) == len(run) + 1:
         return undelimited(text)  # the one word that follows may be a unit that we do not know

@@ -36,11 +36,11 @@ def stall(_: argparse.Namespace) -> list[str]:
     ]
 
 
-def rewrite(_: argparse.Namespace) -> list[str]:
-    """How a rollout's cost grows under a template that drops earlier reasoning. Each is run once."""
+def rewrite(args: argparse.Namespace) -> list[str]:
+    """How a rollout's cost grows under a template that drops earlier reasoning."""
     lines = [*TARGETS]
     for name, options in {"Our own loop": [], "An agent": ["--agent"]}.items():
-        result = drive("v1", "rewrite", *options)
+        result = drive("v1", "rewrite", f"--repeats={args.runs}", *options)
         lines += [
             target(f"{name}: CPU at 160 turns ÷ at 40", result["cpu_ratio"], most=6),
             target(f"{name}: stored bytes at 160 turns ÷ at 40", result["stored_ratio"], most=6),

@@ -105,3 +105,8 @@ async def test_stalled_uploads_hold_bounded_memory_and_never_block_a_lease_or_an
 def test_each_of_the_fuzzers_examples_of_a_group_is_admitted_and_survives_both_wire_forms():
     admitted = [len(check_body(json.dumps(example).encode(), new_admission())) for example in EXAMPLES]
     assert admitted == [1] * 7 + [0] * 2
+
+
+def test_the_fuzzer_takes_a_request_with_no_reward_or_an_unknown_name_as_a_refusal():
+    for fields in ({"rewards": []}, {"agent": "a"}, {"teacher": "a"}):
+        assert check_body(json.dumps({"prompt": "hi", **fields}).encode(), new_admission()) == []

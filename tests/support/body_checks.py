@@ -65,6 +65,8 @@ def new_admission():
         rollout=RolloutConfig(),
         environments={"gym": gym},
         rewards={"exact": RewardConfig(builtin="exact_match")},
+        agents={},
+        teachers={},
         ensembles={},
         eval_only=True,
     )

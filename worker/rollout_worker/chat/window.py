@@ -26,6 +26,17 @@ def _follows_an_answer(messages: list[Message], index: int) -> bool:
     )
 
 
+def _start_of_window(count: int, messages: list[Message]) -> int | None:
+    """Its first message, in a history that has grown from `count` messages. None if no window will do."""
+    asked_at = (index for index in reversed(range(1, count)) if _follows_an_answer(messages, index))
+    _, start = next(asked_at, 0), next(asked_at, 0) + 1
+    if 2 * start <= len(messages):  # it would save nothing
+        return None
+    if any(IMAGE_MARK in message for message in messages[count:]):  # templates may number images
+        return None
+    return start
+
+
 class Window:
     """One template's view of a history's end: what follows the last but one user message that it had."""
 
@@ -35,8 +46,11 @@ class Window:
 
     def grown(self, text: str, count: int, messages: list[Message], tools: list[ToolSchema]) -> str | None:
         """The text of `messages`, from that of the first `count`. None if it takes a whole rendering."""
-        grown = None if self._has_differed else self._grown(text, count, messages, tools)
-        return grown if grown and self._passes_probe else None
+        start = None if self._has_differed else _start_of_window(count, messages)
+        # The probe is long, so it waits for the first history that a window would help.
+        if start is None or not self._passes_probe:
+            return None
+        return self._grown(text, start, count, messages, tools)
 
     def compare(self, grown: str, whole: str) -> None:
         if grown != whole and not self._has_differed:
@@ -47,13 +61,9 @@ class Window:
                 self._template.name,
             )
 
-    def _grown(self, text: str, count: int, messages: list[Message], tools: list[ToolSchema]) -> str | None:
-        asked_at = (index for index in reversed(range(1, count)) if _follows_an_answer(messages, index))
-        _, start = next(asked_at, 0), next(asked_at, 0) + 1
-        if 2 * start <= len(messages):  # it would save nothing
-            return None
-        if any(IMAGE_MARK in message for message in messages[count:]):  # templates may number images
-            return None
+    def _grown(
+        self, text: str, start: int, count: int, messages: list[Message], tools: list[ToolSchema]
+    ) -> str | None:
         opening = [*instructions_of(messages), QUESTION]
         try:
             before = self._template.render([*opening, *messages[start:count]], tools)
@@ -86,4 +96,5 @@ class Window:
             before, after = (self._template.render(messages[:end], tools) for end in (count, None))
         except TemplateFailure:
             return None
-        return self._grown(before, count, messages, tools) == after
+        start = _start_of_window(count, messages)
+        return start is not None and self._grown(before, start, count, messages, tools) == after

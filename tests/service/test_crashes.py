@@ -1,4 +1,5 @@
 import asyncio
+import os
 import resource
 import signal
 
@@ -96,6 +97,38 @@ async def test_sigterm_with_the_server_down_answers_callers_and_costs_no_attempt
 
 async def queued_is(worker, count):
     return await worker.metric("rollout_queued_groups") == count
+
+
+STARTS_PROGRAMS = '''
+import pathlib, subprocess
+
+def _exit_code(name):
+    script = f"touch {name}-started; until [ -e go ]; do sleep 0.05; done"
+    return subprocess.call(["sh", "-c", script], cwd=pathlib.Path(__file__).parent)
+
+def run() -> int:
+    """Run a program."""
+    return _exit_code("tool")
+
+def passes(completions, **_):
+    return [float(_exit_code("reward") == 0) for _ in completions]
+'''
+
+
+@pytest.mark.local_executor("a terminal's Ctrl-C does not reach an actor")
+async def test_ctrl_c_spares_the_programs_of_a_tool_with_processes_and_of_a_sync_reward(tmp_path, server):
+    server.script = lambda ask: tool_call("run") if "use the tool" in ask.text and not ask.turn else "Done."
+    sections = {"tools": {"run": target("run", processes=1)}, "rewards": {"passes": target("passes")}}
+    path = write_config(tmp_path, [server], STARTS_PROGRAMS, server={"shutdown_grace_s": 200}, **sections)
+    async with worker_process(path, start_new_session=True) as worker:
+        callers = asyncio.gather(worker.roll_out("use the tool", n=1), worker.roll_out(n=1))
+        await until(lambda: len(list(tmp_path.glob("*-started"))) == 2)
+        os.killpg(worker.process.pid, signal.SIGINT)  # as a terminal does
+        await until(lambda: "stopping" in worker.log())
+        (tmp_path / "go").touch()
+
+        with_tool, without = [group.completions[0] for group in await callers]
+        assert (with_tool.turns[0].tool_calls[0].result, with_tool.reward, without.reward) == ("0", 1, 1)
 
 
 async def test_a_second_signal_ends_the_grace_period(tmp_path, server):

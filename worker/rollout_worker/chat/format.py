@@ -136,13 +136,7 @@ class ChatFormat:
         shielded = [*last.shielded[:same], *self.tokenizer.shield(fitted[same:])]
         tools = self.tokenizer.shield(tools)
         has_grown = same == len(last.packed) and packed_tools == last.packed_tools
-        text = self._window.grown(last.encoding.text, same, shielded, tools) if has_grown else None
-        compared_count = last.compared_count if has_grown else 0
-        if is_whole := text is None or len(messages) >= 2 * compared_count:
-            grown, text = text, self.template.render(shielded, tools)
-            if grown:
-                self._window.compare(grown, text)
-                compared_count = len(messages)
+        text, is_whole, compared_count = self._window.render(last if has_grown else None, shielded, tools)
         encoding = last.encoding.changed_to(
             text, self.tokenizer, lambda changed: self._encode(changed, room_tokens, counted_chars)
         )

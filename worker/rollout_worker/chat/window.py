@@ -7,15 +7,25 @@ the window's text without the new messages must be the very end of the last prom
 
 import functools
 import logging
+from typing import NamedTuple
 
 from rollout_schemas.records import Message
 from rollout_worker.chat.bridge import ASKED, PROBE_TOOL, QUESTION, THOUGHT, probe_reply, turn_before
+from rollout_worker.chat.rendering import Rendering
 from rollout_worker.chat.template import IMAGE_MARK, ChatTemplate, TemplateFailure, ToolSchema
 from rollout_worker.chat.whole_prompt import check_nothing_is_dropped, instructions_of
 
 logger = logging.getLogger(__name__)
 
 _PROBE_TURNS = 128
+
+
+class HistoryText(NamedTuple):
+    """A history's text. Unless it `is_whole`, the window has checked that the template drops nothing."""
+
+    text: str
+    is_whole: bool
+    compared_count: int  # for the next `Rendering`
 
 
 def _follows_an_answer(messages: list[Message], index: int) -> bool:
@@ -44,16 +54,31 @@ class Window:
         self._template = template
         self._has_differed = False
 
-    def grown(self, text: str, count: int, messages: list[Message], tools: list[ToolSchema]) -> str | None:
-        """The text of `messages`, from that of the first `count`. None if it takes a whole rendering."""
+    def render(
+        self, earlier: Rendering | None, messages: list[Message], tools: list[ToolSchema]
+    ) -> HistoryText:
+        """`earlier` is a rendering of the first of these shielded messages, with the same tools."""
+        grown = self._grown_from(earlier, messages, tools) if earlier else None
+        compared_count = earlier.compared_count if earlier else 0
+        if grown and len(messages) < 2 * compared_count:
+            return HistoryText(grown, is_whole=False, compared_count=compared_count)
+        whole = self._template.render(messages, tools)
+        if grown:
+            self._compare(grown, whole)
+            compared_count = len(messages)
+        return HistoryText(whole, is_whole=True, compared_count=compared_count)
+
+    def _grown_from(self, earlier: Rendering, messages: list[Message], tools: list[ToolSchema]) -> str | None:
+        """The text of `messages`. None if it takes a whole rendering."""
+        count = len(earlier.shielded)
         start = None if self._has_differed else _start_of_window(count, messages)
         # The probe is long, so it waits for the first history that a window would help.
         if start is None or not self._passes_probe:
             return None
-        return self._grown(text, start, count, messages, tools)
+        return self._grown(earlier.encoding.text, start, count, messages, tools)
 
-    def compare(self, grown: str, whole: str) -> None:
-        if grown != whole and not self._has_differed:
+    def _compare(self, grown: str, whole: str) -> None:
+        if grown != whole:
             self._has_differed = True
             logger.warning(
                 "%s changes early parts of a long conversation as it grows. Prompts since a conversation "

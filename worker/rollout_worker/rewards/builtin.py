@@ -24,6 +24,10 @@ def _question(prompt: Conversation) -> str:
     return next((str(message["content"]) for message in reversed(prompt) if message["role"] == "user"), "")
 
 
+def _questions(prompts: list[Conversation] | None, count: int) -> list[str]:
+    return list(map(_question, prompts)) if prompts else [""] * count
+
+
 def _gold(answer: Any) -> str:
     text = str(answer).strip()
     return f"{Decimal(text).normalize():f}" if isinstance(answer, float) else text
@@ -62,7 +66,7 @@ class Math:
         answer: list[Any] | None = None,
         prompts: list[Conversation] | None = None,
     ) -> list[Value]:
-        questions = map(_question, prompts) if prompts else [""] * len(completions)
+        questions = _questions(prompts, len(completions))
         cases = list(zip(_require(answer), map(final_text, completions), questions, strict=True))
         grades = iter(self._grade_each([case for case in cases if case[0] is not None]))
         return [None if gold is None else next(grades) for gold, _, _ in cases]
@@ -93,7 +97,7 @@ class Choice:
         answer: list[Any] | None = None,
         prompts: list[Conversation] | None = None,
     ) -> list[Value]:
-        questions = map(_question, prompts) if prompts else [""] * len(completions)
+        questions = _questions(prompts, len(completions))
         return [
             None if gold is None else self._grade(gold, final_text(said), question)
             for said, gold, question in zip(completions, _require(answer), questions, strict=True)

@@ -12,12 +12,14 @@ _BYTES_IN_A_TURN = 2**15
 class StreamedBody(Payload):
     """JSON of a known size, whose pieces are asked for as the connection takes them. It can be sent again."""
 
+    _size: int  # a `Payload` may have none
+
     def __init__(self, pieces: Callable[[], Iterable[bytes]], size_bytes: int) -> None:
         super().__init__(pieces, content_type="application/json")
-        self._size = self._size_bytes = size_bytes
+        self._size = size_bytes
 
     def __len__(self) -> int:
-        return self._size_bytes
+        return self._size
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         written = 0

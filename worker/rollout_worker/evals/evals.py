@@ -28,7 +28,7 @@ from rollout_worker.rollout.preflight import OpenPreflight
 from rollout_worker.service.admission import Admission
 from rollout_worker.service.extension import Extension
 from rollout_worker.service.intake import Intake
-from rollout_worker.service.task_checks import admit_task, check_tasks, fill_a_turn, rows_to_check
+from rollout_worker.service.task_checks import ImageTally, admit_task, check_tasks, rows_to_check
 from rollout_worker.store import evals
 from rollout_worker.store.checkpoints import SavedCheckpoint
 from rollout_worker.store.database import STORE_RETRY_S, Database, Transaction, Transition
@@ -165,9 +165,11 @@ class Evals(Extension):
         room = min(self._max_groups - len(sizes), _TASKS_AT_ONCE, progress.tasks - progress.queued)
         slots = 2 * self._limits.max_inflight - sum(sizes)
         admitted: list[_Admitted] = []
-        while len(admitted) < room and slots > 0 and not fill_a_turn(item.submission for item in admitted):
+        images = ImageTally()
+        while len(admitted) < room and slots > 0 and not images.is_full:
             admitted.append(self._admit(tasks, progress, progress.queued + len(admitted)))
             slots -= admitted[-1].n
+            images.add(admitted[-1].submission)
         if admitted:
             await self._store.run(self._queue, name, progress.number, admitted)
 

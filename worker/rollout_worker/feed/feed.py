@@ -29,7 +29,7 @@ from rollout_worker.logs import RareWarnings
 from rollout_worker.scoring.solving import Solving
 from rollout_worker.service.extension import Extension
 from rollout_worker.service.intake import Intake
-from rollout_worker.service.task_checks import fill_a_turn
+from rollout_worker.service.task_checks import ImageTally
 from rollout_worker.store import checkpoints, feed
 from rollout_worker.store.checkpoints import SavedCheckpoint
 from rollout_worker.store.database import STORE_RETRY_S, Database, Effect, Transaction, Transition
@@ -168,9 +168,8 @@ class Feed(Extension):
         self._may_have_room.set()
 
     def _draw(self, most: int) -> None:
-        while len(self._unsaved) < min(most, self._max_pending - self._pending):
-            if self._files.takes_images and fill_a_turn(item.admitted for item in self._unsaved):
-                return
+        images = ImageTally(item.admitted for item in self._unsaved)
+        while len(self._unsaved) < min(most, self._max_pending - self._pending) and not images.is_full:
             if self._due:
                 ticket = self._due.popleft()
                 self._unsaved.append(_Unsaved(ticket, self._admit(ticket)))
@@ -182,6 +181,7 @@ class Feed(Extension):
                 self._unsaved.append(
                     _Unsaved(ticket, self._admit(ticket), self._files.positions(), draw.plan)
                 )
+            images.add(self._unsaved[-1].admitted)
 
     def _admit(self, ticket: Ticket) -> Submission | Refusal:
         try:

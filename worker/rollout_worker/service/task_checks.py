@@ -51,10 +51,22 @@ def admit_task(admission: Admission, task: Task, defaults: Mapping[str, Any]) ->
         raise Refusal(refusal.code, f"{task.place}: {refusal}", refusal.field) from None
 
 
-def fill_a_turn(admitted: Iterable[Submission | Refusal]) -> bool:
-    """Whether these hold so many images that they should be stored before another task is read."""
-    specs = (item.spec for item in admitted if not isinstance(item, Refusal))
-    return sum(len(content) for spec in specs for content in spec.images.values()) >= _IMAGE_BYTES_AT_ONCE
+class ImageTally:
+    """The size of the images in tasks that are admitted and not yet stored."""
+
+    def __init__(self, admitted: Iterable[Submission | Refusal] = ()) -> None:
+        self._size_bytes = 0
+        for item in admitted:
+            self.add(item)
+
+    def add(self, item: Submission | Refusal) -> None:
+        if not isinstance(item, Refusal) and item.spec.images:
+            self._size_bytes += sum(map(len, item.spec.images.values()))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the tasks should be stored before another is read."""
+        return self._size_bytes >= _IMAGE_BYTES_AT_ONCE
 
 
 async def check_tasks(

@@ -6,7 +6,6 @@ its tokenizer has been compared with the policy's, and it is compared again afte
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -41,6 +40,28 @@ class _Tokenized(msgspec.Struct):
 
 
 _TOKENIZED = msgspec.json.Decoder(_Tokenized)
+
+
+class _Retries:
+    """Which failures of one call are tried again, and when. A server that is away has until the `limit`."""
+
+    def __init__(self, limit: RunningTimeout) -> None:
+        self._limit, self._delays_s = limit, _RETRY_BACKOFF.delays_s()
+        self._errors_left = _RETRIES_OF_AN_ERROR
+        self.waiting_out: BackendError | None = None  # None during an attempt
+
+    async def wait_after(self, error: BackendError) -> None:
+        """Raises `error` if it is final, and `TimeoutError` if the wait would outlast the limit."""
+        if not _is_away(error):
+            if error.kind != "server_error" or not self._errors_left:
+                raise error
+            self._errors_left -= 1
+        self.waiting_out = error
+        delay_s = max(next(self._delays_s), error.retry_after_s)
+        if delay_s >= self._limit.left_s:
+            raise TimeoutError
+        await asyncio.sleep(delay_s)
+        self.waiting_out = None
 
 
 class Teacher:
@@ -115,28 +136,23 @@ class Teacher:
     async def _logprobs(self, sequence: TokenSequence) -> Float32Array:
         if not sequence.sampled_tokens:
             return np.empty(0, np.float32)
-        timeout_s, errors, delays_s = self._config.timeout_s, itertools.count(), _RETRY_BACKOFF.delays_s()
-        limit, error = RunningTimeout(timeout_s), None
+        timeout_s = self._config.timeout_s
+        limit = RunningTimeout(timeout_s)
+        retries = _Retries(limit)
         with contextlib.suppress(TimeoutError):
             async with limit:
-                while True:
-                    try:
-                        return await self._attempt(sequence.ids)
-                    except BackendError as failure:
-                        error = failure
-                        self._note_failure(error)
-                        if not _is_away(error) and (
-                            error.kind != "server_error" or next(errors) == _RETRIES_OF_AN_ERROR
-                        ):
-                            raise
-                    delay_s = max(next(delays_s), error.retry_after_s)
-                    if delay_s >= limit.left_s:
-                        break
-                    await asyncio.sleep(delay_s)
-                    error = None
-        if error is None:  # the limit ended a call
+                return await self._keep_trying(sequence.ids, retries)
+        if (error := retries.waiting_out) is None:  # the limit ended a call
             self._note_failure(error := BackendError("timeout", "no answer"))
         raise BackendError(error.kind, f"{error} (gave up within {timeout_s:g} s)")
+
+    async def _keep_trying(self, ids: Int32Array, retries: _Retries) -> Float32Array:
+        while True:
+            try:
+                return await self._attempt(ids)
+            except BackendError as error:
+                self._note_failure(error)
+                await retries.wait_after(error)
 
     async def _attempt(self, ids: Int32Array) -> Float32Array:
         if not self._is_checked:

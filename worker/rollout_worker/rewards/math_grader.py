@@ -19,7 +19,7 @@ _OPTION = re.compile(r"\\text\{ ?\(?([A-J])\)? ?\}|\(([A-J])\)|([A-E])")
 _LABELLED = re.compile(r"\\text\{ ?(?:\(([A-E])\)|([A-E]):) ?\} ?(\S.*)|\(([A-E])\) ([-\d\\].*)")
 _CLOCK = re.compile(r"0?(\d\d?:[0-5]\d)(?![\d:])")
 # To a question about an extreme, or about what is needed or possible, "at least 18" is an answer.
-_EXTREME = re.compile(
+_INVITES_A_BOUND = re.compile(
     r"(?i)\b(?:least|most|m(?:in|ax)(?:imum|imal)?|(?:few|small|low|larg|great|high|long|short|bigg)est"
     r"|need\w*|requir\w*|necessary|must|should|ha(?:ve|s) to|take|until|enough|can|could|able|possible)\b"
 )
@@ -79,7 +79,9 @@ class MathGrader:
         if is_prose and len(re.findall(r"\b[a-zA-Z]{4,}\b", wanted)) > 3:
             raise _unreadable(gold)  # a worked solution that does not say which value is its answer
         may_be_bound = (
-            not is_marked or bool(_EXTREME.search(question)) or not value_in(wanted, True, may_be_bound=False)
+            not is_marked
+            or bool(_INVITES_A_BOUND.search(question))
+            or not value_in(wanted, True, may_be_bound=False)
         )
         wanted, answer = value_in(wanted, True), value_in(answer, is_marked, may_be_bound)
         golds = self._values(wanted, self._decimal_comma)

@@ -78,6 +78,18 @@ async def test_a_list_with_one_bad_item_is_refused_whole(worker, second, status,
     assert (await worker.http.get("/v1/groups/a")).status_code == 404
 
 
+@pytest.mark.parametrize("good_count", [0, 1, 63, 70])
+@pytest.mark.parametrize("fields", [("tools", "n"), ("n", "tools")], ids="-then-".join)
+async def test_a_list_with_several_bad_items_is_refused_for_the_first(worker, good_count, fields):
+    """The schema refuses this `n`, and only the config can refuse these `tools`."""
+    bad = {"n": 0, "tools": ["absent"]}
+    items = [{"prompt": "hi"}] * good_count + [{"prompt": "hi", field: bad[field]} for field in fields]
+    error = (await worker.http.post("/v1/groups", json=items)).json()["error"]
+
+    assert error["field"] == f"{good_count}.{fields[0]}"
+    assert error["message"].startswith(f"item {good_count}: ")
+
+
 async def test_a_group_that_was_waited_for_is_delivered_never_leased_and_readable_again(worker):
     poll = asyncio.create_task(worker.client.lease(wait_s=60))
     group = await worker.roll_out(group_id="mine")

@@ -171,20 +171,23 @@ async def _admit_all(
         if start:
             await asyncio.sleep(0)  # a long list must not hold the rollouts up
         # A step at a time for them all, which suits the processor's caches far better than an item at a time.
-        requests = _each(
+        requests, invalid = _until_refused(
             lambda item: validated(item, GroupRequest), items[start : start + _ITEMS_AT_ONCE], start
         )
-        submissions += _each(lambda request: admission.admit(request, caller), requests, start)
+        admitted, refused = _until_refused(lambda request: admission.admit(request, caller), requests, start)
+        if first := refused or invalid:  # admission saw only the items before the invalid one
+            raise first
+        submissions += admitted
     return submissions
 
 
-def _each(step: Callable[[Any], T], items: list[Any], start: int) -> list[T]:
-    """A refusal names its item, counted from `start`."""
-    results = []
+def _until_refused(step: Callable[[Any], T], items: list[Any], start: int) -> tuple[list[T], Refusal | None]:
+    """The results before the first refusal, and that refusal. It names its item, counted from `start`."""
+    results: list[T] = []
     for index, item in enumerate(items, start):
         try:
             results.append(step(item))
         except Refusal as refusal:
             field = f"{index}.{refusal.field}" if refusal.field else str(index)
-            raise Refusal(refusal.code, f"item {index}: {refusal}", field) from None
-    return results
+            return results, Refusal(refusal.code, f"item {index}: {refusal}", field)
+    return results, None

@@ -1,36 +1,26 @@
 """The turn loop. Whatever goes wrong in a rollout is caught here and kept as data."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rollout_metrics.events import MAX_ERROR_CHARS, Emit, MachineryFailed, ToolCalled
-from rollout_schemas.records import (
-    TRUNCATING_STOPS,
-    UNKNOWN_TOOL,
-    Message,
-    RolloutCompletion,
-    StopReason,
-    Timing,
-    TurnRecord,
-)
+from rollout_schemas.records import UNKNOWN_TOOL, Message, StopReason, TurnRecord
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.exchange import BackendError
 from rollout_worker.chat.template import TemplateFailure
 from rollout_worker.clock import RunningTimeout
-from rollout_worker.failures import CallError, Failure, describe
+from rollout_worker.failures import CallError, Failure
 from rollout_worker.images import Parts, flattened, parts_of
-from rollout_worker.isolation.outcomes import Score
 from rollout_worker.logs import RareWarnings, Redactor
+from rollout_worker.rollout.base import BaseRollout
 from rollout_worker.rollout.dialogue import Dialogue
 from rollout_worker.rollout.session.recording import Turn
 from rollout_worker.timing import Span
 from rollout_worker.tools.functions import Tool, call_tool, cut_to_fit
 from rollout_worker.tools.protocol import Episode
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # How long a rollout that was broken off waits for its environment to close. The closing goes on regardless.
@@ -57,7 +47,7 @@ class RolloutServices:
     keeps_reasoning: bool = True
 
 
-class Rollout:
+class Rollout(BaseRollout):
     """One conversation of the model with its tools and environment, from the prompt to a stop reason.
 
     `completion` is whole at every moment, so what was recorded before a cancellation is kept.
@@ -71,18 +61,9 @@ class Rollout:
         episode: Episode | None,
         services: RolloutServices,
     ) -> None:
+        super().__init__(dialogue.turns, dialogue.clock, services.redact)
         self._spec, self._dialogue, self._episode, self._services = spec, dialogue, episode, services
         self._tools = {**tools, **episode.tools} if episode else tools
-        # It stands as cancelled until it has ended in some other way.
-        self.completion = RolloutCompletion(
-            turns=dialogue.turns,
-            stop_reason="cancelled",
-            truncated=False,
-            total_duration_s=0.0,
-            timing=Timing(),
-        )
-        self.clock = dialogue.clock
-        self.own_score: Score = None
 
     async def _converse(self) -> StopReason:
         await self._dialogue.open(await self._first_prompt())
@@ -104,8 +85,13 @@ class Rollout:
 
     async def run(self) -> None:
         """Fill in `completion`. Only cancellation is raised."""
-        self.clock.start()
-        self.completion.started_at = self.clock.started_at
+        try:
+            with self._running():
+                await self._play_within_deadline()
+        finally:
+            await self._close_environment()
+
+    async def _play_within_deadline(self) -> None:
         try:
             async with RunningTimeout(self._services.deadline_s, self._services.unavailable_s):
                 stop_reason = await self._converse_within_context()
@@ -120,12 +106,6 @@ class Rollout:
             self._stop("timeout" if error.kind == "timeout" else "error", str(error))
         except (CallError, TemplateFailure) as error:
             self._stop("error", str(error))
-        except Exception as error:
-            logger.exception("a rollout failed unexpectedly")
-            self._stop("error", describe(error))
-        finally:
-            self.completion.total_duration_s, self.completion.timing = self.clock.timing()
-            await self._close_environment()
 
     async def _converse_within_context(self) -> StopReason:
         try:
@@ -240,9 +220,3 @@ class Rollout:
             closing = self._services.detach(self._episode.close())
             with self._in_environment():
                 await asyncio.wait([closing], timeout=_HURRIED_CLOSE_S if is_hurried else None)
-
-    def _stop(self, stop_reason: StopReason, error: str | None = None) -> None:
-        self.completion.stop_reason = stop_reason
-        self.completion.truncated = stop_reason in TRUNCATING_STOPS
-        if error:
-            self.completion.error = self._services.redact(error)

@@ -1,28 +1,24 @@
 """A rollout that an agent plays, and how its end is judged. The same rules hold for each kind of agent."""
 
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Protocol
 
 from rollout_metrics.events import MAX_ERROR_CHARS, MachineryFailed
-from rollout_schemas.records import TRUNCATING_STOPS, RolloutCompletion, StopReason, Timing
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.route import Route
 from rollout_worker.clock import RunningTimeout
 from rollout_worker.config.agents import AgentConfig
-from rollout_worker.failures import CallError, FailureKind, describe
-from rollout_worker.isolation.outcomes import Score
+from rollout_worker.failures import CallError, FailureKind
 from rollout_worker.rollout.agents.report import Report, without_secrets
+from rollout_worker.rollout.base import BaseRollout
 from rollout_worker.rollout.loop import RolloutServices
 from rollout_worker.rollout.model import Model
 from rollout_worker.rollout.session.agent import AgentSession
 from rollout_worker.rollout.session.calls import CallHandler
 from rollout_worker.rollout.session.journal import Journal
 from rollout_worker.timing import RolloutClock
-
-logger = logging.getLogger(__name__)
 
 _NO_CALL = "it got no answer from the model; it must call base_url with api_key"
 
@@ -49,7 +45,7 @@ class Agent(Protocol):
         """Raises `CallError` for a failure that cannot be the model's."""
 
 
-class JudgedRollout:
+class JudgedRollout(BaseRollout):
     """One rollout whose loop is an agent's. `completion` keeps what was recorded before a cancellation."""
 
     def __init__(
@@ -61,16 +57,11 @@ class JudgedRollout:
         model: Model,
         services: RolloutServices,
     ) -> None:
+        super().__init__([], RolloutClock(), services.redact)
         self.spec, self.route, self.index = spec, route, index
         self._config, self._model, self._services = config, model, services
         self._limit_s = config.timeout_s or services.deadline_s
         self._session: AgentSession | None = None
-        # It stands as cancelled until it has ended in some other way.
-        self.completion = RolloutCompletion(
-            turns=[], stop_reason="cancelled", truncated=False, total_duration_s=0.0, timing=Timing()
-        )
-        self.clock = RolloutClock()
-        self.own_score: Score = None
 
     def new_session(self, journal: Journal | None = None) -> AgentSession:
         """Begin an attempt. The rollout is judged by its last."""
@@ -130,12 +121,6 @@ class JudgedRollout:
         late, problems = f"{key} = {self._limit_s:g}", self._services.server_problems()
         self.fail("timeout", f"not finished within {late}" + (f" ({problems})" if problems else ""))
 
-    def _stop(self, stop_reason: StopReason, error: str | None = None) -> None:
-        self.completion.stop_reason = stop_reason
-        self.completion.truncated = stop_reason in TRUNCATING_STOPS
-        if error:
-            self.completion.error = self._services.redact(error)
-
 
 class AgentRollout(JudgedRollout):
     """A rollout whose agent the worker runs itself, in one attempt."""
@@ -159,18 +144,12 @@ class AgentRollout(JudgedRollout):
 
     async def run(self) -> None:
         """Fill in `completion`. Only cancellation is raised."""
-        self.clock.start()
-        self.completion.started_at = self.clock.started_at
-        try:
-            async with RunningTimeout(self._limit_s, self._services.unavailable_s):
-                report = await self._agent.play(self)
-            self.judge(report)
-        except TimeoutError:
-            self._time_out()
-        except CallError as error:
-            self.fail(error.kind, str(error))
-        except Exception as error:
-            logger.exception("a rollout failed unexpectedly")
-            self._stop("error", describe(error))
-        finally:
-            self.completion.total_duration_s, self.completion.timing = self.clock.timing()
+        with self._running():
+            try:
+                async with RunningTimeout(self._limit_s, self._services.unavailable_s):
+                    report = await self._agent.play(self)
+                self.judge(report)
+            except TimeoutError:
+                self._time_out()
+            except CallError as error:
+                self.fail(error.kind, str(error))

@@ -61,3 +61,12 @@ async def test_excused_time_extends_the_limit_only_while_it_grows():
             outlived = await asyncio.sleep(0.3, True)
             await asyncio.Event().wait()
     assert outlived
+
+
+@pytest.mark.parametrize(("limit_s", "step_s"), [(0.001, 0.01), (10, 0.5), (60, 1), (3600, 36)])
+async def test_a_long_limit_wakes_the_loop_seldom(limit_s, step_s, monkeypatch):
+    loop, delays_s = asyncio.get_running_loop(), []
+    call_later = loop.call_later
+    monkeypatch.setattr(loop, "call_later", lambda *args: delays_s.append(args[0]) or call_later(*args))
+    async with RunningTimeout(limit_s):
+        assert delays_s == [step_s]

@@ -13,7 +13,9 @@ from types import TracebackType
 
 _STEPS = 20
 _SHORTEST_STEP_S = 0.01
-_LONGEST_STEP_S = 1.0
+_USUAL_STEP_S = 1.0
+# Thousands of rollouts wait under limits of many minutes, and a step each second would keep a core busy.
+_MOST_STEPS = 100
 _LATE_S = 0.05
 # Nothing tells how much of a late step the loop ran. Some must count, or code that blocks the loop again
 # and again would never time out.
@@ -33,7 +35,7 @@ class Timer:
     ) -> None:
         self._left_s, self._on_expiry, self._excused_s = limit_s, on_expiry, excused_s
         self._last_excused_s = excused_s() if excused_s else 0.0
-        self._step_s = min(max(limit_s / _STEPS, _SHORTEST_STEP_S), _LONGEST_STEP_S)
+        self._step_s = max(min(limit_s / _STEPS, _USUAL_STEP_S), limit_s / _MOST_STEPS, _SHORTEST_STEP_S)
         self._wait(self._step_s)
 
     @property

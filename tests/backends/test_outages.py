@@ -110,6 +110,21 @@ async def test_a_running_group_outlasts_an_outage_longer_than_every_timeout(star
     assert_exact(await samples_of(worker, [group_id]), server)
 
 
+async def test_a_running_group_outlasts_a_pause_longer_than_its_deadline(start_worker, server):
+    server.script = gate = Gate(failing(503))
+    worker = await start_worker(rollout={"deadline_s": 2})
+    group_id = await worker.submit()
+    await until(lambda: server.open_requests == 2)
+    await worker.client.pause()
+    gate.open()
+    await asyncio.sleep(2.2)
+
+    assert (await worker.client.group(group_id)).status == "running"
+    server.script = "hello"
+    await worker.client.resume()
+    assert_exact(await samples_of(worker, [group_id]), server)
+
+
 @patches_timings
 async def test_calls_leave_a_server_that_answers_nothing(start_worker, start_server, quick_probes):
     server = await start_server(hang, kind=FreezableServer)

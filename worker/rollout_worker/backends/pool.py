@@ -167,7 +167,7 @@ class ServerPool:
                 await self._changed.wait()
 
     def unavailable_s(self) -> float:
-        """The seconds so far in which every server was down, with those of an outage that still lasts."""
+        """The seconds up to now in which calls were paused, or every server was down."""
         since = self._outage_since
         return self._past_outages_s + (0.0 if since is None else time.monotonic() - since)
 
@@ -189,7 +189,7 @@ class ServerPool:
 
     def _wake(self) -> None:
         self._past_outages_s = self.unavailable_s()
-        is_outage = all(server.state == "down" for server in self.servers)
+        is_outage = self.is_paused or all(server.state == "down" for server in self.servers)
         self._outage_since = time.monotonic() if is_outage else None
         self._changed.set()
         self._changed = asyncio.Event()

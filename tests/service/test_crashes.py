@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import os
 import resource
 import signal
@@ -99,36 +100,42 @@ async def queued_is(worker, count):
     return await worker.metric("rollout_queued_groups") == count
 
 
-STARTS_PROGRAMS = '''
+STARTS_A_PROGRAM = '''
 import pathlib, subprocess
-
-def _exit_code(name):
-    script = f"touch {name}-started; until [ -e go ]; do sleep 0.05; done"
-    return subprocess.call(["sh", "-c", script], cwd=pathlib.Path(__file__).parent)
 
 def run() -> int:
     """Run a program."""
-    return _exit_code("tool")
-
-def passes(completions, **_):
-    return [float(_exit_code("reward") == 0) for _ in completions]
+    script = "touch started; until [ -e go ]; do sleep 0.05; done"
+    return subprocess.call(["sh", "-c", script], cwd=pathlib.Path(__file__).parent)
 '''
 
 
-@pytest.mark.local_executor("a terminal's Ctrl-C does not reach an actor")
-async def test_ctrl_c_spares_the_programs_of_a_tool_with_processes_and_of_a_sync_reward(tmp_path, server):
-    server.script = lambda ask: tool_call("run") if "use the tool" in ask.text and not ask.turn else "Done."
-    sections = {"tools": {"run": target("run", processes=1)}, "rewards": {"passes": target("passes")}}
-    path = write_config(tmp_path, [server], STARTS_PROGRAMS, server={"shutdown_grace_s": 200}, **sections)
-    async with worker_process(path, start_new_session=True) as worker:
-        callers = asyncio.gather(worker.roll_out("use the tool", n=1), worker.roll_out(n=1))
-        await until(lambda: len(list(tmp_path.glob("*-started"))) == 2)
-        os.killpg(worker.process.pid, signal.SIGINT)  # as a terminal does
-        await until(lambda: "stopping" in worker.log())
-        (tmp_path / "go").touch()
+def signal_its_group(process):
+    os.killpg(process.pid, signal.SIGINT)
 
-        with_tool, without = [group.completions[0] for group in await callers]
-        assert (with_tool.turns[0].tool_calls[0].result, with_tool.reward, without.reward) == ("0", 1, 1)
+
+def signal_each_process(process):
+    for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.terminate()
+
+
+@pytest.mark.local_executor("the signal would end the private Ray")
+@pytest.mark.parametrize("stop", [signal_its_group, signal_each_process], ids=["a terminal", "systemd"])
+async def test_a_stop_signal_that_ends_a_tools_program_too_is_not_scored(tmp_path, server, stop):
+    server.script = lambda ask: "Done." if ask.turn else tool_call("run")
+    sections = {"server": {"shutdown_grace_s": 200}, "tools": {"run": target("run")}}
+    path = write_config(tmp_path, [server], STARTS_A_PROGRAM, **sections)
+    async with worker_process(path, start_new_session=True) as worker:
+        group_id = await worker.submit(n=1)
+        await until((tmp_path / "started").exists)
+        stop(worker.process)
+        assert await worker.process.wait() == 0
+
+    (tmp_path / "go").touch()
+    async with worker_process(path) as worker:
+        (completion,) = (await worker.reaches(group_id, "ready")).completions
+        assert completion.turns[0].tool_calls[0].result == "0"
 
 
 async def test_a_second_signal_ends_the_grace_period(tmp_path, server):
@@ -210,7 +217,7 @@ async def test_hung_code_does_not_hold_the_worker_and_no_child_outlives_it(
         children = psutil.Process(worker.process.pid).children(recursive=True)
         worker.process.send_signal(ending)
 
-        assert len(children) == 5  # two reward hosts, a tool's process, and the two programs
+        assert len(children) == 6  # two reward hosts, a tool's process, two programs and the signal witness
         assert await worker.process.wait() == exit_code, worker.log()
         await until(lambda: not any(map(is_alive, children)))
 

@@ -8,6 +8,7 @@ import signal
 from rollout_worker.app import run_worker
 from rollout_worker.background import BackgroundTasks
 from rollout_worker.commands.runtime import on_stop_signal
+from rollout_worker.commands.signal_witness import signal_witness
 from rollout_worker.config import Config, load_config
 from rollout_worker.errors import Refusal
 from rollout_worker.process_tuning import tune_garbage_collector
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(config: Config, no_auth: bool, cancel_pending: bool) -> None:
-    """The first SIGTERM or Ctrl-C drains. A second one stops at once, which loses nothing either."""
+    """A stop signal to the worker alone drains. Any other, or a second, stops at once and loses nothing."""
     loop = asyncio.get_running_loop()
     if not config.gateway.port and any(agent.external for agent in config.agents.values()):
         logger.warning("gateway.port is not set, so external agents' sessions cannot outlive this worker")
@@ -27,14 +28,18 @@ async def serve(config: Config, no_auth: bool, cancel_pending: bool) -> None:
         config, no_auth, cancel_pending, read_config=lambda: load_config(config.file)
     ) as worker:
         tune_garbage_collector(config.server.max_inflight if config.executor.kind == "local" else 0)
-        asked_to_stop = asyncio.Event()
-        on_stop_signal(loop, asked_to_stop.set, config.server.shutdown_grace_s)
-        logger.info("listening on %s", worker.url)
-        tasks = BackgroundTasks()
-        tasks.keep_running(lambda: _reload_when_asked(worker.live, asked_to_reload), "reloading")
-        await asked_to_stop.wait()
-        tasks.cancel()
-        tasks.start(worker.coordinator.drain(config.server.shutdown_grace_s), "draining")
+        grace_s, asked_to_stop, tasks = config.server.shutdown_grace_s, asyncio.Event(), BackgroundTasks()
+        with signal_witness() as others_were_signalled:
+            on_stop_signal(loop, asked_to_stop.set, grace_s)
+            logger.info("listening on %s", worker.url)
+            tasks.keep_running(lambda: _reload_when_asked(worker.live, asked_to_reload), "reloading")
+            await asked_to_stop.wait()
+            tasks.cancel()
+            if worker.coordinator.state()["pending_groups"]["running"] and others_were_signalled():
+                logger.info("stopping at once, because the signal reached the worker's children too")
+                await worker.coordinator.drain(0)
+            else:
+                tasks.start(worker.coordinator.drain(grace_s), "draining")
         on_stop_signal(loop, tasks.cancel)
         await tasks.join()
     logger.info("stopped")

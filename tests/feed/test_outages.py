@@ -4,7 +4,8 @@ import json
 import pytest
 
 from tests.backends.scripts import Gate, unready_reason
-from tests.support.harness import until
+from tests.support.fake_server import tool_call
+from tests.support.harness import target, until
 
 TASKS = 12
 
@@ -56,3 +57,68 @@ async def test_the_feed_loses_no_task_in_an_outage_longer_than_every_timeout(
 
     assert sorted(int(group.task_id) for group in groups) == list(range(TASKS))
     assert await worker.metric("rollout_groups_total", status="failed") == 0
+
+
+SANDBOX = '''
+import pathlib
+from rollout_worker import ToolUnavailable
+
+def check(is_needed):
+    if is_needed and pathlib.Path(__file__).with_name("down").exists():
+        raise ToolUnavailable("the sandbox is down")
+
+async def run(place: str) -> str:
+    """Run the tests."""
+    check(place == "tool")
+    return "passed"
+
+async def passes(prompts, **_):
+    check(prompts[0][-1]["content"] == "reward")
+    return list(range(len(prompts)))
+'''
+
+
+@pytest.fixture
+def start_with_sandbox_down(start_worker, server, tmp_path):
+    def start(place, tasks):
+        path = tmp_path / "tasks.jsonl"
+        path.write_text(
+            "".join(json.dumps({"prompt": place, "task_id": str(i)}) + "\n" for i in range(tasks))
+        )
+        (tmp_path / "down").touch()
+        server.script = lambda ask: "Done." if ask.turn else tool_call("run", place=place)
+        return start_worker(
+            code=SANDBOX,
+            tools={"run": target("run")},
+            rewards={"passes": target("passes")},
+            tasks={"main": {"path": path, "n": 2}},
+            feed={"groups_per_step": 8, "epochs": 1},
+            delivery={"max_staleness": 1},
+        )
+
+    return start
+
+
+@pytest.mark.parametrize("place", ["tool", "reward"])
+async def test_tasks_whose_groups_fail_while_a_sandbox_is_down_come_again(
+    start_with_sandbox_down, tmp_path, place
+):
+    worker, groups = await start_with_sandbox_down(place, 40), []
+
+    async def has_failed_often():
+        return await worker.metric("rollout_groups_total", status="failed") >= 20
+
+    await until(has_failed_often)
+    (tmp_path / "down").unlink()
+    while not (lease := await worker.client.lease(8)).done:
+        groups += lease.groups
+        await worker.client.ack(lease)
+
+    assert sorted(int(group.task_id) for group in [*groups, *lease.groups]) == list(range(40))
+
+
+async def test_a_task_that_always_meets_an_outage_is_given_up_and_the_feed_ends(start_with_sandbox_down):
+    worker = await start_with_sandbox_down("tool", 1)
+
+    assert (await worker.client.lease()).done
+    assert await worker.metric("rollout_groups_total", status="failed") == 4

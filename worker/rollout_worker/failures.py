@@ -22,6 +22,8 @@ FailureKind: TypeAlias = Literal[
     "no_thread",
     "unavailable",  # the service cannot be reached, or the worker is stopping
 ]
+# Something that all tasks need was not to be had, so the same call may well succeed later.
+OUTAGE_KINDS: tuple[FailureKind, ...] = ("unavailable", "no_thread")
 
 
 class Failure(NamedTuple):

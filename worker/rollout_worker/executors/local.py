@@ -35,7 +35,7 @@ from rollout_worker.isolation.outcomes import Score
 from rollout_worker.logs import RareWarnings, Redactor
 from rollout_worker.rollout.agents.rollout import AgentRollout
 from rollout_worker.rollout.assembly import missing_name, rollouts_of
-from rollout_worker.rollout.loop import RolloutServices
+from rollout_worker.rollout.base import RolloutServices
 from rollout_worker.rollout.model import Model, load_model
 from rollout_worker.rollout.preflight import largest_context
 from rollout_worker.rollout.teachers import Teacher, open_teachers
@@ -54,6 +54,7 @@ class AnyRollout(Protocol):
     completion: RolloutCompletion
     clock: RolloutClock
     own_score: Score
+    met_outage: bool
 
     async def run(self) -> None: ...
 
@@ -234,6 +235,7 @@ class LocalExecutor:
             self._unfinished_rollouts -= takes_slot
             route.rollout_ended()
             rollout.clock.end()
+            run.met_outage |= rollout.met_outage
             completion = rollout.completion
             reasons = tuple(turn.start_reason for turn in completion.turns if turn.start_reason)
             self._emit(

@@ -53,6 +53,7 @@ class GroupRun:
     scoring_version: str | None = None  # of the rewards that gave `scores`. None until the first `apply`
     reward_s: dict[str, float] = field(default_factory=dict)
     teacher_metrics: dict[str, float] = field(default_factory=dict)
+    met_outage: bool = False  # of a tool, an environment, an agent or a reward
     fate: Fate | None = None
     tasks: list[asyncio.Task[Any]] = field(default_factory=list)
     critical_path: Callable[[], CriticalPath] = field(default=lambda: CriticalPath({}))

@@ -16,6 +16,7 @@ from rollout_worker.config.scoring import ScoringConfig
 from rollout_worker.executors.protocol import GroupRun
 from rollout_worker.executors.reward_sets import RewardSets
 from rollout_worker.executors.slots import Slots
+from rollout_worker.failures import OUTAGE_KINDS, Failure
 from rollout_worker.isolation.outcomes import Score, redacted
 from rollout_worker.logs import Redactor
 from rollout_worker.rewards.calling import run_rewards
@@ -64,6 +65,8 @@ class ScoringStage:
             return
         columns = await self._run_rewards(run, list(scorable.values()))
         columns |= {name: [scores[index] for index in scorable] for name, scores in own_scores.items()}
+        failures = (score for column in columns.values() for score in column if isinstance(score, Failure))
+        run.met_outage |= any(failure.kind in OUTAGE_KINDS for failure in failures)
         for row, index in enumerate(scorable):
             run.scores[index] = {
                 name: redacted(column[row], self._redact) for name, column in columns.items()

@@ -38,7 +38,8 @@ from rollout_worker.store.groups import Submission
 
 logger = logging.getLogger(__name__)
 
-_TRIES_IF_STALE = 4
+# For a task whose group goes stale, or fails in an outage. Either can also be the task's own doing.
+_MOST_TRIES = 4
 _DRAWS_AT_ONCE = 64
 
 
@@ -100,7 +101,7 @@ class Feed(Extension):
         while True:
             self._may_have_room.clear()
             if self._supply.is_failing and not self.has_ended():
-                await asyncio.sleep(self._supply.next_delay_s())
+                await self._supply.slow_down()
             self._draw(1 if self._supply.is_failing else _DRAWS_AT_ONCE)
             try:
                 unsaved = list(self._unsaved)
@@ -226,7 +227,7 @@ class Feed(Extension):
             self._pending += 1
 
     def _observe(self, txn: Transaction, transition: Transition) -> None:
-        status = transition.new
+        status, is_outage = transition.new, transition.cause == "outage"
         is_final, has_run = status in FINAL_STATUSES, transition.old == "running"
         if is_final:
             txn.after_commit.append(self._may_have_room.set)
@@ -235,11 +236,11 @@ class Feed(Extension):
         if (ticket := feed.ticket_of(txn, transition.group_id)) is None:
             return
         if has_run:
-            txn.after_commit.append(partial(self._supply.note, status))
+            txn.after_commit.append(partial(self._supply.note, status, is_outage))
         if not is_final:
             return
         due = None
-        most_tries = _TRIES_IF_STALE if status == "stale" else 1
+        most_tries = _MOST_TRIES if status == "stale" or is_outage else 1
         is_excused = transition.cause in ("rollback", "config")
         if is_excused or ticket.tries - feed.excused_tries(txn, ticket) < most_tries:
             due = feed.reissue(txn, ticket, is_excused)
@@ -257,7 +258,7 @@ class Feed(Extension):
         if outcome == "stale":
             self._warnings.warn(
                 "stale",
-                f"a task of tasks.{file} went stale {_TRIES_IF_STALE} times, and is given up; does the "
+                f"a task of tasks.{file} went stale {_MOST_TRIES} times, and is given up; does the "
                 "trainer take feed.groups_per_step groups for each policy version? If the task is just slow, "
                 "raise delivery.max_staleness",
             )

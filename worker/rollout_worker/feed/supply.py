@@ -1,5 +1,7 @@
 """Notices when the feed's groups do not reach the trainer."""
 
+import asyncio
+import contextlib
 import logging
 from collections import Counter
 
@@ -10,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 _LEAST_LOSSES_TO_STARVE = 16
 _BACKOFF = Backoff(first_s=0.05, longest_s=2, jitter=0)
+_OUTAGE_BACKOFF = Backoff(first_s=0.05, longest_s=15, jitter=0)
 
 
 class Supply:
@@ -19,7 +22,8 @@ class Supply:
         self._limit = max(_LEAST_LOSSES_TO_STARVE, 2 * groups_per_step)
         self._losses: Counter[str] = Counter()
         self._failures = 0  # in a row
-        self._delays_s = _BACKOFF.delays_s()
+        self._backoff, self._delays = _BACKOFF, 0
+        self._has_recovered = asyncio.Event()
         self._warnings = RareWarnings(logger)
 
     @property
@@ -31,14 +35,21 @@ class Supply:
         """A failure can take no time at all, so at full speed these would use up the tasks in moments."""
         return self._failures >= self._limit
 
-    def next_delay_s(self) -> float:
-        return next(self._delays_s)
+    async def slow_down(self) -> None:
+        """Wait longer each time, or until a group is scored."""
+        delay_s, self._delays = self._backoff.delay_s(self._delays), self._delays + 1
+        self._has_recovered.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(delay_s):
+                await self._has_recovered.wait()
 
-    def note(self, outcome: str) -> None:
+    def note(self, outcome: str, is_outage: bool = False) -> None:
         if outcome in ("ready", "filtered"):
-            self._failures, self._delays_s = 0, _BACKOFF.delays_s()
+            self._failures = self._delays = 0
+            self._has_recovered.set()
         elif outcome in ("failed", "refused"):
             self._failures += 1
+            self._backoff = _OUTAGE_BACKOFF if is_outage else _BACKOFF
         if outcome == "ready":
             self._losses.clear()
         elif outcome in ("filtered", "failed", "refused"):

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.route import Route
 from rollout_worker.rollout.agents.rollout import AgentRollout
-from rollout_worker.rollout.loop import Rollout, RolloutServices
+from rollout_worker.rollout.base import RolloutServices
+from rollout_worker.rollout.loop import Rollout
 from rollout_worker.rollout.model import Model
 from rollout_worker.rollout.user_code import UserCode
 

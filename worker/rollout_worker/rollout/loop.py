@@ -1,11 +1,10 @@
 """The turn loop. Whatever goes wrong in a rollout is caught here and kept as data."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import TypeVar
 
-from rollout_metrics.events import MAX_ERROR_CHARS, Emit, MachineryFailed, ToolCalled
+from rollout_metrics.events import MAX_ERROR_CHARS, ToolCalled
 from rollout_schemas.records import UNKNOWN_TOOL, Message, StopReason, TurnRecord
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.exchange import BackendError
@@ -13,8 +12,7 @@ from rollout_worker.chat.template import TemplateFailure
 from rollout_worker.clock import RunningTimeout
 from rollout_worker.failures import CallError, Failure
 from rollout_worker.images import Parts, flattened, parts_of
-from rollout_worker.logs import RareWarnings, Redactor
-from rollout_worker.rollout.base import BaseRollout
+from rollout_worker.rollout.base import BaseRollout, RolloutServices
 from rollout_worker.rollout.dialogue import Dialogue
 from rollout_worker.rollout.session.recording import Turn
 from rollout_worker.timing import Span
@@ -27,24 +25,6 @@ T = TypeVar("T")
 _HURRIED_CLOSE_S = 2.0
 # An environment's reward that fails in any other way is only a reward error.
 _OUTAGES = ("unavailable", "timeout", "still_running")
-
-
-@dataclass(frozen=True)
-class RolloutServices:
-    """What an executor lends to each of its rollouts."""
-
-    deadline_s: float
-    max_turn_output_chars: int
-    emit: Emit
-    redact: Redactor
-    warnings: RareWarnings
-    server_problems: Callable[[], str]
-    # The total time so far in which no model server could serve. It extends the deadline.
-    unavailable_s: Callable[[], float]
-    # Runs a coroutine to its end, even if the rollout that started it is cancelled.
-    detach: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-    # Whether the model sees its earlier reasoning that an agent leaves out.
-    keeps_reasoning: bool = True
 
 
 class Rollout(BaseRollout):
@@ -61,13 +41,13 @@ class Rollout(BaseRollout):
         episode: Episode | None,
         services: RolloutServices,
     ) -> None:
-        super().__init__(dialogue.turns, dialogue.clock, services.redact)
-        self._spec, self._dialogue, self._episode, self._services = spec, dialogue, episode, services
+        super().__init__(spec, dialogue.turns, dialogue.clock, services)
+        self._dialogue, self._episode = dialogue, episode
         self._tools = {**tools, **episode.tools} if episode else tools
 
     async def _converse(self) -> StopReason:
         await self._dialogue.open(await self._first_prompt())
-        for turns_left in reversed(range(self._spec.max_turns)):
+        for turns_left in reversed(range(self.spec.max_turns)):
             turn = await self._dialogue.generate()
             if turn.cut_by:
                 replies = []
@@ -122,14 +102,10 @@ class Rollout(BaseRollout):
 
         A reply that the model is to continue does not count as that message.
         """
-        prompt = self._spec.prompt
-        if self._episode and (
-            observation := await self._watched(self._episode.open(prompt, self._spec.data))
-        ):
-            prompt, last = list(prompt), -2 if self._spec.continue_final_message else -1
-            prompt[last] = prompt[last] | self._content(
-                observation, parts_of(prompt[last], self._spec.images)
-            )
+        prompt = self.spec.prompt
+        if self._episode and (observation := await self._watched(self._episode.open(prompt, self.spec.data))):
+            prompt, last = list(prompt), -2 if self.spec.continue_final_message else -1
+            prompt[last] = prompt[last] | self._content(observation, parts_of(prompt[last], self.spec.images))
             self.completion.prompt = prompt
         return prompt
 
@@ -160,7 +136,7 @@ class Rollout(BaseRollout):
             turn.record.tool_execution_duration_s += record.duration_s
             outcome, by_model = record.failure or "ok", bool(failure and failure.by_model)
             self._services.emit(
-                ToolCalled(label, outcome, record.duration_s, self._spec.group_id, error, by_model)
+                ToolCalled(label, outcome, record.duration_s, self.spec.group_id, error, by_model)
             )
             if failure and not failure.by_model:
                 failure = failure.prefixed(f"tool {name}")
@@ -188,7 +164,7 @@ class Rollout(BaseRollout):
     def _content(self, said: str | Parts, before: Sequence[str | bytes] = ()) -> Message:
         """A message's `content` and `images`. Their files go to the group's."""
         try:
-            return flattened([*before, *([said] if isinstance(said, str) else said)], self._spec.images)
+            return flattened([*before, *([said] if isinstance(said, str) else said)], self.spec.images)
         except ValueError as error:
             raise CallError(str(error), "bad_result") from None
 
@@ -196,23 +172,18 @@ class Rollout(BaseRollout):
         with self._in_environment():
             self.own_score = score = await episode.score(self.completion, stop_reason)
         if isinstance(score, Failure) and score.kind in _OUTAGES:
-            self._report(str(self._spec.environment), score)
+            self._report(str(self.spec.environment), score)
 
     def _in_environment(self) -> Span:
-        return Span(self.clock, "environment", str(self._spec.environment))
+        return Span(self.clock, "environment", str(self.spec.environment))
 
     async def _watched(self, environment_call: Awaitable[T]) -> T:
         try:
             with self._in_environment():
                 return await environment_call
         except CallError as error:
-            self._report(str(self._spec.environment), error.failure)
+            self._report(str(self.spec.environment), error.failure)
             raise
-
-    def _report(self, source: str, failure: Failure) -> None:
-        services, message = self._services, self._services.redact(failure.message)
-        services.emit(MachineryFailed(source, failure.kind, self._spec.group_id, message[:MAX_ERROR_CHARS]))
-        services.warnings.warn((source, failure.kind), "a rollout is left unscored: %s", message)
 
     async def _close_environment(self) -> None:
         if self._episode:

@@ -19,7 +19,7 @@ from rollout_worker.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
 
-_LARGE_GROUP_TOKENS = 100_000
+_LARGE_GROUP_TOKENS, _LARGE_GROUP_TURNS = 100_000, 500
 _LOGGED_METRICS = ("reward_mean", "reward_std", "generation_tok_per_s", "scoring_time_ms", "wait_scoring_ms")
 
 
@@ -48,7 +48,8 @@ class ResultBuilder:
 
     async def build(self, run: GroupRun, buffered_groups: int) -> tuple[Result, GroupMetrics]:
         """One group at a time, because a user's estimator is awaited in the middle."""
-        if run.usage.tokens > _LARGE_GROUP_TOKENS:
+        turns = sum(len(completion.turns) for completion in run.completions)
+        if run.usage.tokens > _LARGE_GROUP_TOKENS or turns > _LARGE_GROUP_TURNS:
             await self._large_groups.wait()
         self._unbuilt += 1
         try:
@@ -113,7 +114,10 @@ class ResultBuilder:
         blobs = to_msgpack(group_metrics), encode_completions(completions)
         result = Result(status, reason, run.usage.tokens, oldest_and_newest, *blobs, [*filter(None, effects)])
         return result._replace(
-            scoring_started_at=run.scoring_started_at, images=run.spec.images, saved_bytes=saved_bytes
+            cause="outage" if status == "failed" and run.met_outage else None,
+            scoring_started_at=run.scoring_started_at,
+            images=run.spec.images,
+            saved_bytes=saved_bytes,
         ), group_metrics
 
     def _too_large(self, run: GroupRun, size_bytes: int) -> Result:

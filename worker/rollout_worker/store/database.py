@@ -38,7 +38,7 @@ _PRAGMAS = (
 
 
 # Why a group ended, where code has to tell that from the other ways to the same status.
-Cause: TypeAlias = Literal["rollback", "config"]
+Cause: TypeAlias = Literal["rollback", "config", "outage"]
 
 
 class Transition(NamedTuple):

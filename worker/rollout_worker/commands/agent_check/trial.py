@@ -22,7 +22,7 @@ from rollout_worker.errors import Refusal, SetupError, suggest
 from rollout_worker.gateway.listener import Gateway
 from rollout_worker.logs import RareWarnings, Redactor
 from rollout_worker.rollout.agents.rollout import AgentRollout
-from rollout_worker.rollout.loop import RolloutServices
+from rollout_worker.rollout.base import RolloutServices
 from rollout_worker.rollout.model import load_model
 from rollout_worker.rollout.user_code import UserCode, load_user_code
 from rollout_worker.service.admission import Admission

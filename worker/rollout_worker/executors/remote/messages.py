@@ -44,6 +44,7 @@ class Outcome(msgspec.Struct):
     scoring_s: float
     reward_s: dict[str, float]
     teacher_metrics: dict[str, float]
+    met_outage: bool
     fate: Fate | None
     scoring_started_at: float | None
     path: CriticalPath
@@ -66,6 +67,7 @@ class Outcome(msgspec.Struct):
             run.scores,
             *durations_s,
             run.teacher_metrics,
+            run.met_outage,
             run.fate,
             run.scoring_started_at,
             run.critical_path(),
@@ -80,7 +82,7 @@ class Outcome(msgspec.Struct):
         ]
         run.tool_metrics, run.scores = self.tool_metrics, self.scores
         run.generation_s, run.scoring_s = self.generation_s, self.scoring_s
-        run.teacher_metrics = self.teacher_metrics
+        run.teacher_metrics, run.met_outage = self.teacher_metrics, self.met_outage
         run.scoring_wait_s, run.reward_s = self.scoring_wait_s, self.reward_s
         run.fate, run.scoring_version = run.fate or self.fate, self.scoring_version
         run.scoring_started_at, path = self.scoring_started_at, self.path

@@ -5,15 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Protocol
 
-from rollout_metrics.events import MAX_ERROR_CHARS, MachineryFailed
 from rollout_schemas.spec import GroupSpec
 from rollout_worker.backends.route import Route
 from rollout_worker.clock import RunningTimeout
 from rollout_worker.config.agents import AgentConfig
-from rollout_worker.failures import CallError, FailureKind
+from rollout_worker.failures import CallError, Failure, FailureKind
 from rollout_worker.rollout.agents.report import Report, without_secrets
-from rollout_worker.rollout.base import BaseRollout
-from rollout_worker.rollout.loop import RolloutServices
+from rollout_worker.rollout.base import BaseRollout, RolloutServices
 from rollout_worker.rollout.model import Model
 from rollout_worker.rollout.session.agent import AgentSession
 from rollout_worker.rollout.session.calls import CallHandler
@@ -57,9 +55,9 @@ class JudgedRollout(BaseRollout):
         model: Model,
         services: RolloutServices,
     ) -> None:
-        super().__init__([], RolloutClock(), services.redact)
-        self.spec, self.route, self.index = spec, route, index
-        self._config, self._model, self._services = config, model, services
+        super().__init__(spec, [], RolloutClock(), services)
+        self.route, self.index = route, index
+        self._config, self._model = config, model
         self._limit_s = config.timeout_s or services.deadline_s
         self._session: AgentSession | None = None
 
@@ -100,10 +98,8 @@ class JudgedRollout(BaseRollout):
         """A failed call explains whatever the agent did next, so it is what the record names."""
         if self._session and self._session.failure:
             return self._stop("error", self._session.failure)
-        services, name = self._services, str(self.spec.agent)
-        message = services.redact(f"agent {name}: {problem}")
-        services.emit(MachineryFailed(name, kind, self.spec.group_id, message[:MAX_ERROR_CHARS]))
-        services.warnings.warn((name, kind), "a rollout is left unscored: %s", message)
+        message = f"agent {self.spec.agent}: {problem}"
+        self._report(str(self.spec.agent), Failure(kind, message))
         return self._stop("timeout" if kind == "timeout" else "error", message)
 
     def _warn_of_no_reward(self, ending: str) -> None:

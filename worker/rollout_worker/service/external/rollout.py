@@ -18,7 +18,7 @@ from rollout_worker.errors import Refusal
 from rollout_worker.gateway.listener import Gateway
 from rollout_worker.rollout.agents.report import Report
 from rollout_worker.rollout.agents.rollout import JudgedRollout
-from rollout_worker.rollout.loop import RolloutServices
+from rollout_worker.rollout.base import RolloutServices
 from rollout_worker.rollout.model import Model
 from rollout_worker.rollout.session.agent import AgentSession
 from rollout_worker.service.external.claim import Claim, Finish, RenewingHandler

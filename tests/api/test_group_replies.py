@@ -147,16 +147,14 @@ async def test_a_damaged_group_fails_and_the_lease_goes_on_without_it(worker, da
     assert "damaged" in damaged.reason
 
 
-async def test_a_json_lease_clears_the_damage_that_keeps_spoiling_msgpack_leases(worker):
-    await large_group(worker, "damaged", tokens=5)
+@pytest.mark.parametrize("tokens", [5, 200_000])
+async def test_damage_spoils_only_one_msgpack_lease(worker, tokens):
+    await large_group(worker, "damaged", tokens=tokens)
     await large_group(worker, "sound", tokens=5)
     execute(worker, "UPDATE results SET completions = x'91c1' WHERE seq = (SELECT min(seq) FROM groups)")
     with pytest.raises(WorkerError, match="cannot be read"):
         await worker.client.lease(2, ttl_s=0.1)
     await has_ready(worker, 2)
-
-    as_json_lease = (await worker.http.post("/v1/leases", json={"max_groups": 2})).json()
-    await worker.client.release(as_json_lease["lease_id"])
 
     assert [group.group_id for group in (await worker.client.lease(2)).groups] == ["sound"]
     assert (await worker.client.group("damaged")).status == "failed"

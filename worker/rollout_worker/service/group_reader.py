@@ -60,7 +60,7 @@ class GroupReader:
         for group, stored in zip(groups, await self._store.run(outgoing.load, groups), strict=True):
             with outgoing.reading(group):
                 as_stored = None if group.has_short_prompts else stored.completions
-                is_decoded = decodes or group.has_short_prompts
+                is_decoded = decodes or group.has_short_prompts or group.is_leased_again
                 record = (stored if is_decoded else stored._replace(completions=None)).decoded()
                 loaded.append(LoadedGroup(record, as_stored))
         return loaded
@@ -97,7 +97,7 @@ class GroupReader:
             await self.load(batch, decodes)
             return
         _, size_bytes = await self.head(batch[0])
-        if decodes:
+        if decodes or batch[0].is_leased_again:
             async for _ in self.parts(batch[0], size_bytes):
                 pass
 

@@ -51,7 +51,10 @@ def take(
         take_from_lease(txn, row)
         txn.execute("UPDATE groups SET lease_id = ? WHERE seq = ?", (lease_id, row["seq"]))
         move(txn, row, "leased")
-    return lease_id, [GroupRef.of(row)._replace(status="leased", reason=None) for row in rows]
+    return lease_id, [
+        GroupRef.of(row)._replace(status="leased", reason=None, is_leased_again=row["lease_id"] is not None)
+        for row in rows
+    ]
 
 
 def ack(txn: Transaction, lease_id: str, step: int | None) -> list[str]:

@@ -29,11 +29,16 @@ class GroupRef(NamedTuple):
     reason: str | None
     size_bytes: int  # as it is sent, with whole prompts
     has_short_prompts: bool
+    # It came back from a lease, perhaps because the trainer could not read it. So it is decoded this time.
+    is_leased_again: bool = False
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> "GroupRef":
-        names, saved_bytes = ("seq", "group_id", "accepted_at", "status", "reason"), row["saved_bytes"]
-        return cls._make([*(row[name] for name in names), row["size_bytes"] + saved_bytes, saved_bytes > 0])
+        size_bytes, has_short_prompts = row["size_bytes"] + row["saved_bytes"], row["saved_bytes"] > 0
+        return cls(
+            row["seq"], row["group_id"], row["accepted_at"], row["status"], row["reason"], size_bytes,
+            has_short_prompts,
+        )  # fmt: skip
 
 
 class DamagedGroup(Refusal):

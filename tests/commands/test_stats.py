@@ -150,3 +150,15 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, complaint):
         path.write_text(content)
     result = stats(path)
     assert result.exit_code == 2 and f"{path}{complaint}" in result.output
+
+
+async def test_a_data_folder_stands_for_its_groups_and_not_for_the_run_log_in_it(start_worker, tmp_path):
+    code = "async def given(completions, values, **_): return values[0]"
+    worker = await start_worker(code=code, rewards={"given": target("given")})
+    await worker.roll_out(n=4, data={"values": [1, 0, 0, 0]})
+    (store,) = tmp_path.rglob("store.sqlite3")
+    jsonl(store.parent, [{"step": 1, "reward": 1}] * 3)
+
+    for path in (store.parent, store):
+        details = figures(path)["Details"]
+        assert (details["examples"], details["pass_at_k"]["values"][0]["pass"]) == (1, 0.25)

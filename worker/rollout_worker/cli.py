@@ -214,7 +214,7 @@ def export(
 
 @app.command()
 def stats(
-    file: Annotated[Path, typer.Argument(help="A file of tasks or of rollouts.")],
+    file: Annotated[Path, typer.Argument(help="A file of tasks or of rollouts, or a data folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     prompt_column: Annotated[str | None, typer.Option(help="The column that holds the prompt.")] = None,
 ) -> None:

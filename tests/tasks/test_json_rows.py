@@ -73,3 +73,27 @@ def test_rows_and_lines_are_right_wherever_a_block_ends(tmp_path, monkeypatch):
 def test_a_row_without_end_is_not_held_without_end(tmp_path):
     content = gzip.compress(b'{"prompt": "' + b"x" * 2**27, compresslevel=1)
     assert complaint(tmp_path / "t.json.gz", content).startswith("t.json.gz:1: the row is over 32 MiB")
+
+
+TWO_TASKS = [{"question": "a", "answer": 1}, {"question": "b", "answer": 2}]
+BY_COLUMN = {"question": {"0": "a", "1": "b"}, "answer": {"0": 1, "1": 2}}
+
+
+@pytest.mark.parametrize(
+    ("whole", "options", "advice"),
+    [
+        (BY_COLUMN, {}, 'orient="records"'),
+        (BY_COLUMN, {"prompt_template": "Solve {question}"}, 'orient="records"'),
+        ({"columns": ["question"], "index": [0], "data": [["a"]]}, {}, 'orient="records"'),
+        ({"version": "1.1", "data": TWO_TASKS}, {}, "in a list under 'data'"),
+        ({"rows": [{"Text": "a"}]}, {"prompt_column": "text"}, "in a list under 'rows'"),
+        ({"prompt": "x", "n": 0, "shots": TWO_TASKS}, {}, "n: Input should be"),
+    ],
+)
+def test_a_data_set_saved_as_one_object_is_told_from_a_row(tmp_path, whole, options, advice):
+    assert advice in complaint(tmp_path / "t.json", json.dumps(whole), **options)
+
+
+def test_a_row_may_hold_an_object_with_numbers_for_keys(tmp_path):
+    row = {"doors": {"0": "red", "1": "blue"}, "prompt": "x"}
+    assert read(tmp_path / "t.json", json.dumps(row)) == [{"prompt": "x", "data": {"doors": row["doors"]}}]

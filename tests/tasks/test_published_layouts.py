@@ -195,3 +195,9 @@ def test_maths_solutions_give_the_published_answers(path):
     rows = [json.loads(line) for line in lines]
     answers = [row.pop("answer") for row in rows]
     assert [task["data"]["answer"] for task in read(path, jsonl(*rows))] == answers
+
+
+@pytest.mark.parametrize("column", ["system", "system_prompt"])
+def test_a_system_prompt_that_the_model_would_not_see_is_warned_of(path, caplog, column):
+    read(path, jsonl({column: "Be brief.", "question": "Who?"}))
+    assert f"the column {column!r} is not in the prompt" in caplog.text

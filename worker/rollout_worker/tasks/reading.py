@@ -13,6 +13,7 @@ from rollout_worker.tasks.parquet_rows import ARROW_FILE_MAGIC, arrow_rows, parq
 from rollout_worker.tasks.row_forms import ReadRow, RowForms
 from rollout_worker.tasks.rows import BadRow, NumberedRows, Row
 from rollout_worker.tasks.table_rows import table_rows
+from rollout_worker.tasks.whole_tables import refuse_columns, wrapper_complaint
 from rollout_worker.text_files import as_text, open_bytes
 
 _PARQUET_MAGIC = b"PAR1"
@@ -39,9 +40,10 @@ def read_requests(
             path, forms.layout.header_column, spool_dir, takes_images=forms.layout.takes_images
         ):
             try:
+                refuse_columns(row)
                 fields = forms.read(row, path.parent)
             except ValueError as error:
-                raise BadRow(line, str(error)) from None
+                raise BadRow(line, wrapper_complaint(row, forms.layout) or str(error)) from None
             yield line, fields
     except BadRow as error:
         raise SetupError(f"{path}:{error.line}: {error}") from None

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # Any small whole number passes for these, so a data set's own would go unnoticed.
 _EASILY_MISTAKEN = {"n": "the number of rollouts", "max_turns": "the limit on turns"}
-_PARTS_OF_A_PROMPT = ("input", "context", "passage", "choices", "options")
+_PARTS_OF_A_PROMPT = ("input", "context", "passage", "choices", "options", "system", "system_prompt")
 _CONTINUE = "continue_final_message"
 # Not the name of any column.
 _FROM_TEMPLATE = ""

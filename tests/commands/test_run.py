@@ -174,3 +174,12 @@ async def test_with_no_config_the_way_to_one_is_shown(tmp_path):
         2,
         "error: there is no worker.toml here; pass --config, or write one with `rollout-worker init`\n",
     )
+
+
+async def test_the_summary_says_why_a_tool_failed(run, server, tmp_path):
+    (tmp_path / "broken.py").write_text('def hint() -> str:\n    """Help."""\n    raise KeyError("secret")\n')
+    server.script = lambda ask: tool_call("hint") if ask.turn == 0 else "5"
+    tools = {"hint": {"target": "broken.py:hint"}}
+    code, output = await run(tools=tools, rewards={"exact": {"builtin": "exact_match"}})
+
+    assert code == 0 and "timed out (5)" in output and "hint: Error: KeyError: 'secret'" in output

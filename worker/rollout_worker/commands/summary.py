@@ -12,6 +12,7 @@ from rollout_schemas.conversations import tool_call_counts
 
 _ERRORS_SHOWN = 3
 _ERRORS_KEPT = 100
+_TOOL_ERROR_CHARS = 200
 
 
 class RunSummary:
@@ -21,6 +22,7 @@ class RunSummary:
         self._statuses: Counter[str] = Counter()
         self._stops: Counter[str] = Counter()
         self._errors: Counter[str] = Counter()
+        self._tool_errors: Counter[str] = Counter()
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._passes = Passes()
@@ -52,8 +54,12 @@ class RunSummary:
             self._note("tool_failed", failed_calls)
             if group.agent and completion.turns:
                 self._note("samples", sum(turn.prompt_ids is not None for turn in completion.turns))
-            if completion.error and (completion.error in self._errors or len(self._errors) < _ERRORS_KEPT):
-                self._errors[completion.error] += 1
+            if completion.error:
+                _count_error(self._errors, completion.error)
+            for turn in completion.turns:
+                for call in turn.tool_calls:
+                    if call.failure in ("error", "timeout"):
+                        _count_error(self._tool_errors, f"{call.name}: {call.result[:_TOOL_ERROR_CHARS]}")
 
     def note(self) -> str:
         return f"mean reward {self._mean('reward', '.3f')}"
@@ -78,6 +84,10 @@ class RunSummary:
             ("Turns a rollout", self._mean("turns", ".1f")),
             *([("Samples a rollout", self._mean("samples", ".1f"))] if self._counts["samples"] else []),
             ("Tool calls", f"{self._sums['tool_calls']:.0f} ({self._sums['tool_failed']:.0f} failed)"),
+            *(
+                (f"  raised or timed out ({count})", error)
+                for error, count in self._tool_errors.most_common(_ERRORS_SHOWN)
+            ),
             ("Generated", f"{tokens:,.0f} tokens in {wall_s:.1f} s: {tokens / wall_s:,.0f} tok/s"),
             ("Mean rollout time", f"{self._mean('duration_s', '.2f')} s"),
             ("Mean scoring time", f"{self._mean('scoring_time_ms', '.1f')} ms"),
@@ -102,6 +112,11 @@ class RunSummary:
 
     def _mean(self, key: str, style: str) -> str:
         return format(self._sums[key] / self._counts[key], style) if self._counts[key] else "-"
+
+
+def _count_error(counts: Counter[str], error: str) -> None:
+    if error in counts or len(counts) < _ERRORS_KEPT:
+        counts[error] += 1
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -1,6 +1,7 @@
 """The Dataset page in Chromium, on sources that change, are damaged, or hold odd values."""
 
 import contextlib
+import itertools
 import json
 
 import pytest
@@ -144,3 +145,16 @@ async def test_values_are_as_in_the_files_and_nothing_is_left_out_without_a_mark
 async def open_row(page, offset):
     await page.evaluate(f"location.hash = '#/row?offset={offset}'")
     await expect(page.locator("h1")).to_have_text(f"Row {offset + 1}")
+
+
+async def test_many_bars_of_pass_at_k_stay_apart_and_those_of_fewer_tasks_are_marked(tmp_path):
+    rows = [{"prompt": "often", "reward": 1}] * 112 + [{"prompt": "seldom", "reward": 1}] * 4
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    async with viewing(path) as page:
+        passes = card(page, "pass@k")
+        await expect(passes.locator(".bar.green")).to_have_count(3)
+        await expect(passes.locator(".bar.grey")).to_have_count(5)
+        await expect(passes).to_contain_text("Grey: only the tasks")
+        boxes = [await label.bounding_box() for label in await passes.locator(".room b").all()]
+        assert all(a["x"] + a["width"] < b["x"] for a, b in itertools.pairwise(boxes))

@@ -85,10 +85,11 @@ function requestTiles(requests) {
 
 function passAtK(passes) {
   if (!passes?.values.length) return null;
+  const isPartial = (tasks) => tasks < passes.values[0].tasks;
   const bars = passes.values.map(({ k, pass, tasks }) => ({
     label: `@${k}`,
     value: pass,
-    tone: "green",
+    tone: isPartial(tasks) ? "grey" : "green",
     hint: `over ${plural(tasks, "task")}`,
   }));
   const about = passes.is_estimate ? "about " : "";
@@ -98,6 +99,7 @@ function passAtK(passes) {
     null,
     columns(bars, percent),
     h("p.note", counts, passes.unscored > 0 && `, ${count(passes.unscored)} unscored`),
+    isPartial(passes.values.at(-1).tasks) && h("p.note", "Grey: only the tasks with that many scored rollouts"),
   );
 }
 

@@ -138,6 +138,36 @@ async def test_a_stop_signal_that_ends_a_tools_program_too_is_not_scored(tmp_pat
         assert completion.turns[0].tool_calls[0].result == "0"
 
 
+def hang_up_on_its_group(process):
+    os.killpg(process.pid, signal.SIGHUP)
+
+
+def end_its_children(process):
+    for each in psutil.Process(process.pid).children():
+        each.terminate()
+
+
+@pytest.mark.local_executor("the signal would end the private Ray")
+@pytest.mark.parametrize("send", [hang_up_on_its_group, end_its_children])
+async def test_a_signal_that_ends_a_tools_program_and_not_the_worker_is_not_scored(tmp_path, server, send):
+    server.script = lambda ask: "Done." if ask.turn else tool_call("run")
+    path = write_config(tmp_path, [server], STARTS_A_PROGRAM, tools={"run": target("run")})
+    async with worker_process(path, start_new_session=True) as worker:
+        for _ in range(2):  # the witness is replaced
+            group_id = await worker.submit(n=1)
+            await until((tmp_path / "started").exists)
+            (tmp_path / "started").unlink()
+            send(worker.process)
+            assert "a signal reached" in (await worker.reaches(group_id, "stale")).reason
+
+        group_id = await worker.submit(n=1)
+        await until((tmp_path / "started").exists)
+        worker.process.send_signal(signal.SIGHUP)  # to the worker alone, it is only a reload
+        await until(lambda: "reloaded" in worker.log())
+        (tmp_path / "go").touch()
+        await worker.reaches(group_id, "ready")
+
+
 async def test_a_second_signal_ends_the_grace_period(tmp_path, server):
     server.script = hang
     async with worker_process(write_config(tmp_path, [server], server={"shutdown_grace_s": 9000})) as worker:

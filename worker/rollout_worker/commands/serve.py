@@ -5,16 +5,17 @@ import contextlib
 import logging
 import signal
 
-from rollout_worker.app import run_worker
+from rollout_worker.app import RunningWorker, run_worker
 from rollout_worker.background import BackgroundTasks
 from rollout_worker.commands.runtime import on_stop_signal
-from rollout_worker.commands.signal_witness import signal_witness
+from rollout_worker.commands.signal_witness import SignalWitness
 from rollout_worker.config import Config, load_config
 from rollout_worker.errors import Refusal
 from rollout_worker.process_tuning import tune_garbage_collector
-from rollout_worker.service.live_changes import LiveChanges
 
 logger = logging.getLogger(__name__)
+
+_SIGNALLED = "a signal reached the worker's children, and may have ended a program of this group"
 
 
 async def serve(config: Config, no_auth: bool, cancel_pending: bool) -> None:
@@ -28,26 +29,37 @@ async def serve(config: Config, no_auth: bool, cancel_pending: bool) -> None:
         config, no_auth, cancel_pending, read_config=lambda: load_config(config.file)
     ) as worker:
         tune_garbage_collector(config.server.max_inflight if config.executor.kind == "local" else 0)
-        grace_s, asked_to_stop, tasks = config.server.shutdown_grace_s, asyncio.Event(), BackgroundTasks()
-        with signal_witness() as others_were_signalled:
-            on_stop_signal(loop, asked_to_stop.set, grace_s)
-            logger.info("listening on %s", worker.url)
-            tasks.keep_running(lambda: _reload_when_asked(worker.live, asked_to_reload), "reloading")
-            await asked_to_stop.wait()
-            tasks.cancel()
-            if worker.coordinator.state()["pending_groups"]["running"] and others_were_signalled():
-                logger.info("stopping at once, because the signal reached the worker's children too")
-                await worker.coordinator.drain(0)
-            else:
-                tasks.start(worker.coordinator.drain(grace_s), "draining")
-        on_stop_signal(loop, tasks.cancel)
-        await tasks.join()
+        await _until_stopped(worker, config.server.shutdown_grace_s, asked_to_reload)
     logger.info("stopped")
 
 
-async def _reload_when_asked(live: LiveChanges, is_asked: asyncio.Event) -> None:
-    while True:
-        await is_asked.wait()
-        is_asked.clear()
-        with contextlib.suppress(Refusal):  # it has been logged
-            await live.reload()
+async def _until_stopped(worker: RunningWorker, grace_s: float, asked_to_reload: asyncio.Event) -> None:
+    loop, asked_to_stop, tasks = asyncio.get_running_loop(), asyncio.Event(), BackgroundTasks()
+
+    def distrust_running_groups() -> None:
+        if asked_to_stop.is_set():
+            logger.info("there is no grace period, because the signal reached the worker's children too")
+            tasks.start(worker.coordinator.drain(0), "stopping")
+        elif count := worker.coordinator.abandon_running(_SIGNALLED):
+            logger.warning("%d running groups are dropped: a signal reached the worker's children", count)
+
+    async def reload_when_asked() -> None:
+        while True:
+            await asked_to_reload.wait()
+            asked_to_reload.clear()
+            witness.ask()  # a terminal that closes sends SIGHUP to the whole job
+            with contextlib.suppress(Refusal):  # it has been logged
+                await worker.live.reload()
+
+    # Soon, so that the same signal to the worker is seen first.
+    witness = SignalWitness(lambda: loop.call_soon(distrust_running_groups))
+    with contextlib.closing(witness):
+        on_stop_signal(loop, asked_to_stop.set, grace_s)
+        logger.info("listening on %s", worker.url)
+        reloading = tasks.keep_running(reload_when_asked, "reloading")
+        await asked_to_stop.wait()
+        reloading.cancel()
+        on_stop_signal(loop, tasks.cancel)
+        tasks.start(worker.coordinator.drain(grace_s), "draining")
+        witness.ask()
+        await tasks.join()

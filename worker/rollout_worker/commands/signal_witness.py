@@ -1,33 +1,54 @@
-"""Tells whether a stop signal was sent to the worker alone.
+"""Notices a signal that is sent to the worker's children as well as to the worker.
 
-A terminal, systemd and Slurm send it to all of a job's processes. It then also ends the programs that tools,
-agents and rewards have started, and their failures would be scored as the model's.
+A terminal, systemd and Slurm signal all of a job's processes. That ends the programs that tools, agents and
+rewards have started, and their failures would be scored as the model's.
 """
 
+import asyncio
 import contextlib
+import socket
 import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-# systemd and Slurm signal one process after another.
-_SPREADING_S = 0.5
+_ECHO = ["/bin/sh", "-c", "while read line; do echo; done"]
+_ANSWER_TIMEOUT_S = 1.0
 
 
-@contextlib.contextmanager
-def signal_witness() -> Iterator[Callable[[], bool]]:
-    """Keeps an idle child, and yields a function that says whether the signal has ended it.
+class SignalWitness:
+    """Keeps one idle child. Whenever a signal ends that, it calls `on_signal` and starts another."""
 
-    That function blocks, so that the event loop stores no result before the answer is known.
-    """
-    command = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+    def __init__(self, on_signal: Callable[[], object]) -> None:
+        self._on_signal, self._loop = on_signal, asyncio.get_running_loop()
+        self._start()
 
-        def was_signalled() -> bool:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_SPREADING_S)
-            return child.returncode is not None
+    def ask(self) -> None:
+        """Settle now whether a signal that the worker has got reached the child. One that did never answers.
 
+        This blocks, so that the event loop stores no result meanwhile.
+        """
+        with contextlib.suppress(OSError):
+            self._link.send(b"\n")
+        self._read()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._link)
+        self._link.close()
+        self._child.kill()
+        self._child.wait()
+
+    def _start(self) -> None:
+        self._link, theirs = socket.socketpair()
+        self._link.settimeout(_ANSWER_TIMEOUT_S)
+        with theirs:
+            self._child = subprocess.Popen(_ECHO, stdin=theirs.fileno(), stdout=theirs.fileno())
+        self._loop.add_reader(self._link, self._read)
+
+    def _read(self) -> None:
         try:
-            yield was_signalled
-        finally:
-            child.kill()  # a process that users' code has forked may hold its input open
+            has_ended = not self._link.recv(1)
+        except OSError as error:
+            has_ended = isinstance(error, ConnectionError)
+        if has_ended:
+            self._on_signal()
+            self.close()
+            self._start()

@@ -138,6 +138,16 @@ async def test_an_agent_that_gives_up_in_a_pause_is_not_scored(asks_again, bench
     assert ("gave up" in (attempt.session.failure or "")) != asks_again
 
 
+async def test_an_agent_that_ends_in_a_pause_before_its_hang_up_is_seen_is_not_scored(bench):
+    async with bench() as attempt:
+        await attempt.ask([user("before")])
+        bench.pool.set_paused(True)
+        attempt.session.call(call_of(HI)).__enter__()
+        await asyncio.sleep(0)
+
+    assert "gave up" in attempt.session.failure
+
+
 @pytest.mark.parametrize("is_paused", [False, True])
 async def test_an_agent_that_gives_up_while_a_paused_server_keeps_its_call_is_not_scored(
     is_paused, bench, server, monkeypatch

@@ -97,6 +97,7 @@ class JudgedRollout(BaseRollout):
     def fail(self, kind: FailureKind, problem: str) -> None:
         """A failed call explains whatever the agent did next, so it is what the record names."""
         if self._session and self._session.failure:
+            self.met_outage = self._session.met_outage
             return self._stop("error", self._session.failure)
         message = f"agent {self.spec.agent}: {problem}"
         self._report(str(self.spec.agent), Failure(kind, message))

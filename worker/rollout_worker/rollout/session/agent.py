@@ -84,6 +84,11 @@ class AgentSession:
         self._agents_time, self._agent_name = contextlib.ExitStack(), tokens.group.spec.agent or ""
 
     @property
+    def met_outage(self) -> bool:
+        """Whether it failed because the agent did not wait for a pause or an outage to end."""
+        return self.failure == _GAVE_UP
+
+    @property
     def limit(self) -> StopReason | None:
         """The limit at which the agent stands. It has got past an overflow if a later call was answered."""
         if self._is_used_up:
@@ -129,6 +134,9 @@ class AgentSession:
         self._agents_time.enter_context(Span(clock, "agent", self._agent_name))
         try:
             yield
+            for answer in self._answers.unanswered():
+                if answer.connections:  # an agent's end can be seen before its hang-up
+                    self._connection_closed(answer)
             self._is_open = False
             await self._pause_checks.wait(_PAUSE_CHECK_S)
         finally:

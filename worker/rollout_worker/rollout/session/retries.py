@@ -43,11 +43,12 @@ class Answers:
         self.count -= 1
         answer.end(refusal)
 
+    def unanswered(self) -> list[Answer]:
+        return [answer for answers in self._by_body.values() for answer in answers if answer.outcome is None]
+
     def close(self, refusal: Refusal) -> None:
-        for answers in self._by_body.values():
-            for answer in answers:
-                if answer.outcome is None:
-                    answer.end(refusal)
+        for answer in self.unanswered():
+            answer.end(refusal)
 
     def retried_by(self, call: AgentCall) -> Answer | None:
         if not (equal := self._by_body.get(call.body_digest)):

@@ -176,7 +176,7 @@ async def test_a_task_that_keeps_going_stale_gets_four_groups_and_is_then_given_
         lease = await worker.client.lease(wait_s=0)
         assert ((await worker.client.group(group_id)).status, lease.done) == ("stale", version == 4)
     assert await outcomes(worker) == {"reissued": 3, "stale": 1}
-    assert "went stale 4 times" in caplog.text
+    assert "went stale on try 4" in caplog.text
 
 
 async def test_rollbacks_use_up_none_of_a_tasks_four_tries_even_across_a_restart(configure):

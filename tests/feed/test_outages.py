@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.backends.scripts import Gate, unready_reason
+from tests.backends.scripts import Gate, failing, unready_reason
 from tests.support.fake_server import tool_call
 from tests.support.harness import target, until
 
@@ -92,8 +92,7 @@ def start_with_sandbox_down(start_worker, server, tmp_path):
             tools={"run": target("run")},
             rewards={"passes": target("passes")},
             tasks={"main": {"path": path, "n": 2}},
-            feed={"groups_per_step": 8, "epochs": 1},
-            delivery={"max_staleness": 1},
+            feed={"epochs": 1},
         )
 
     return start
@@ -101,24 +100,74 @@ def start_with_sandbox_down(start_worker, server, tmp_path):
 
 @pytest.mark.parametrize("place", ["tool", "reward"])
 async def test_tasks_whose_groups_fail_while_a_sandbox_is_down_come_again(
-    start_with_sandbox_down, tmp_path, place
+    start_with_sandbox_down, tmp_path, place, monkeypatch
 ):
-    worker, groups = await start_with_sandbox_down(place, 40), []
+    monkeypatch.setattr("rollout_worker.feed.feed._RETRY_AFTER_S", (0, 3, 3))
+    worker, groups = await start_with_sandbox_down(place, 4), []
 
-    async def has_failed_often():
-        return await worker.metric("rollout_groups_total", status="failed") >= 20
+    async def has_failed_twice_each():
+        return await worker.metric("rollout_groups_total", status="failed") >= 8
 
-    await until(has_failed_often)
+    await until(has_failed_twice_each)
     (tmp_path / "down").unlink()
     while not (lease := await worker.client.lease(8)).done:
         groups += lease.groups
         await worker.client.ack(lease)
 
-    assert sorted(int(group.task_id) for group in [*groups, *lease.groups]) == list(range(40))
+    assert sorted(int(group.task_id) for group in [*groups, *lease.groups]) == list(range(4))
 
 
-async def test_a_task_that_always_meets_an_outage_is_given_up_and_the_feed_ends(start_with_sandbox_down):
+async def test_a_task_waits_before_it_is_tried_again(start_with_sandbox_down, monkeypatch):
+    monkeypatch.setattr("rollout_worker.feed.feed._RETRY_AFTER_S", (3600,))
+    worker = await start_with_sandbox_down("tool", 1)
+    await until(lambda: worker.metric("rollout_groups_total", status="failed"))
+
+    assert not (await worker.client.lease(wait_s=1)).done
+    assert await worker.metric("rollout_groups_total", status="failed") == 1
+
+
+async def test_a_task_that_always_meets_an_outage_is_given_up_and_the_feed_ends(
+    start_with_sandbox_down, monkeypatch
+):
+    monkeypatch.setattr("rollout_worker.feed.feed._RETRY_AFTER_S", (0, 0, 0))
     worker = await start_with_sandbox_down("tool", 1)
 
     assert (await worker.client.lease()).done
     assert await worker.metric("rollout_groups_total", status="failed") == 4
+
+
+IMPATIENT_AGENT = """
+import asyncio, httpx, pathlib
+
+async def agent(prompt, base_url, api_key):
+    async with httpx.AsyncClient(trust_env=False, headers={"x-api-key": api_key}, timeout=60) as http:
+        body = {"model": "x", "messages": prompt}
+        call = asyncio.create_task(http.post(f"{base_url}/chat/completions", json=body))
+        while not (call.done() or pathlib.Path(__file__).with_name("give up").exists()):
+            await asyncio.sleep(0.01)
+        call.cancel()
+    return 1.0
+"""
+
+
+async def test_a_task_comes_again_if_its_agent_hung_up_during_a_pause(
+    start_worker, server, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rollout_worker.feed.feed._RETRY_AFTER_S", (0, 0, 0))
+    (path := tmp_path / "tasks.jsonl").write_text('{"prompt": "hi"}\n')
+    server.script = gate = Gate(failing(503))
+    tasks = {"main": {"path": path, "n": 1, "agent": "a"}}
+    worker = await start_worker(
+        code=IMPATIENT_AGENT, agents={"a": target("agent")}, tasks=tasks, feed={"epochs": 1}
+    )
+    await until(lambda: server.open_requests)
+    await worker.client.pause()
+    gate.open()
+    await until(lambda: worker.metric("rollout_backend_requests_total", outcome="unavailable"))
+    (tmp_path / "give up").touch()
+    assert "gave up" in (await worker.reaches("feed:main:0", "failed")).reason
+
+    (tmp_path / "give up").unlink()
+    server.script = "hello"
+    await worker.client.resume()
+    await worker.reaches("feed:main:0:2", "ready")

@@ -8,7 +8,9 @@
 
 import asyncio
 import contextlib
+import heapq
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
@@ -40,6 +42,8 @@ logger = logging.getLogger(__name__)
 
 # For a task whose group goes stale, or fails in an outage. Either can also be the task's own doing.
 _MOST_TRIES = 4
+# After each failure in an outage, so that a short one cannot use the tries up.
+_RETRY_AFTER_S = (5, 30, 120)
 _DRAWS_AT_ONCE = 64
 
 
@@ -78,6 +82,7 @@ class Feed(Extension):
         self._max_pending = min(ahead, intake.limits.max_pending_groups)
         self._pending = self._restores = 0
         self._due: deque[Ticket] = deque()
+        self._due_later: list[tuple[float, Ticket]] = []  # a heap, by when
         self._unsaved: deque[_Unsaved] = deque()
         self._outcomes: Counter[tuple[str, str]] = Counter()
         self._may_have_room = asyncio.Event()
@@ -110,8 +115,8 @@ class Feed(Extension):
                 await asyncio.sleep(STORE_RETRY_S)
                 continue
             if not saved:
-                with contextlib.suppress(TimeoutError):  # nothing signals that the disk has room again
-                    async with asyncio.timeout(STORE_RETRY_S if self._unsaved else None):
+                with contextlib.suppress(TimeoutError):  # nothing signals room on the disk, or a due ticket
+                    async with asyncio.timeout(STORE_RETRY_S if self._unsaved or self._due_later else None):
                         await self._may_have_room.wait()
 
     async def stop(self) -> None:
@@ -136,7 +141,7 @@ class Feed(Extension):
         txn.after_commit.append(partial(self._go_on_from, self._read(txn)))
 
     def has_ended(self) -> bool:
-        return not (self._due or self._unsaved) and self._order.is_exhausted
+        return not (self._due or self._due_later or self._unsaved) and self._order.is_exhausted
 
     def stats(self) -> dict[str, Any]:
         stats = {"feed": self._feed_stats()}
@@ -164,11 +169,14 @@ class Feed(Extension):
         self._files.go_on_from(stored.positions)
         self._order, self._pending, self._restores = stored.order, stored.pending, stored.restores
         self._due, self._outcomes = deque(stored.due), Counter(stored.outcomes)
+        self._due_later.clear()
         self._unsaved.clear()
         self._supply = Supply(self._files.settings.groups_per_step)
         self._may_have_room.set()
 
     def _draw(self, most: int) -> None:
+        while self._due_later and self._due_later[0][0] <= time.monotonic():
+            self._due.append(heapq.heappop(self._due_later)[1])
         images = ImageTally(item.admitted for item in self._unsaved)
         while len(self._unsaved) < min(most, self._max_pending - self._pending) and not images.is_full:
             if self._due:
@@ -242,23 +250,25 @@ class Feed(Extension):
         due = None
         most_tries = _MOST_TRIES if status == "stale" or is_outage else 1
         is_excused = transition.cause in ("rollback", "config")
-        if is_excused or ticket.tries - feed.excused_tries(txn, ticket) < most_tries:
+        tries = ticket.tries - feed.excused_tries(txn, ticket)
+        if is_excused or tries < most_tries:
             due = feed.reissue(txn, ticket, is_excused)
         else:
             feed.discard(txn, ticket)
         outcome = "reissued" if due else status
         feed.count_outcome(txn, ticket.file, outcome)
-        txn.after_commit.append(partial(self._group_ended, ticket.file, outcome, due))
+        wait_s = _RETRY_AFTER_S[tries - 1] if due and is_outage else 0
+        txn.after_commit.append(partial(self._group_ended, ticket.file, outcome, due, wait_s))
 
-    def _group_ended(self, file: str, outcome: str, due: Ticket | None) -> None:
+    def _group_ended(self, file: str, outcome: str, due: Ticket | None, wait_s: float) -> None:
         self._pending -= 1
         self._outcomes[file, outcome] += 1
         if due and file in self._files.tasks:
-            self._due.append(due)
+            heapq.heappush(self._due_later, (time.monotonic() + wait_s, due))
         if outcome == "stale":
             self._warnings.warn(
                 "stale",
-                f"a task of tasks.{file} went stale {_MOST_TRIES} times, and is given up; does the "
+                f"a task of tasks.{file} went stale on try {_MOST_TRIES}, and is given up; does the "
                 "trainer take feed.groups_per_step groups for each policy version? If the task is just slow, "
                 "raise delivery.max_staleness",
             )

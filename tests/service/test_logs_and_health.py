@@ -26,6 +26,12 @@ async def test_each_group_gets_one_line_of_text(tmp_path, server):
     assert bad.endswith('two lines"')
 
 
+async def test_a_host_programs_own_log_says_why_a_group_failed(worker, server, caplog):
+    server.script = lambda _: http_error(400, "no such field")
+    await worker.roll_out(group_id="g")
+    await until(lambda: re.search("'g' is failed .*no such field", caplog.text))
+
+
 async def test_each_group_gets_one_line_of_json(tmp_path, server):
     _listening, good, bad, _stopped = map(json.loads, await log_of_two_groups(tmp_path, server, "json"))
 

@@ -53,7 +53,10 @@ class RareWarnings:
 
 
 class _Formatter(logging.Formatter):
-    """Adds a record's `fields`. One event is one line, whatever its text holds, save for a traceback."""
+    """Adds a record's `fields`. One event is one line, whatever its text holds, save for a traceback.
+
+    An `event` stands in for a message that repeats those fields for a host program's own formatter.
+    """
 
     def __init__(self, as_json: bool, redact: Redactor) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        message = self._redact(record.getMessage())
+        message = self._redact(getattr(record, "event", None) or record.getMessage())
         fields: dict[str, Any] = getattr(record, "fields", {})
         trace = self._redact(self.formatException(record.exc_info)) if record.exc_info else None
         if self._as_json:

@@ -134,12 +134,15 @@ def log_group(run: GroupRun, status: Status, reason: str | None, group_metrics: 
     unscored = next((item.error for item in run.completions if item.error), None)
     logger.log(
         logging.WARNING if status == "failed" else logging.INFO,
-        "group finished",
+        "group finished: %r is %s",
+        run.spec.group_id,
+        f"{status} ({reason})" if reason else status,
         extra={
+            "event": "group finished",
             "fields": {
                 **fields,
                 **{name: group_metrics.get(name) for name in _LOGGED_METRICS},
                 **({"reason": reason} if reason else {"unscored": unscored} if unscored else {}),
-            }
+            },
         },
     )

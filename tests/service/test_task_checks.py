@@ -67,6 +67,11 @@ def written(folder):
         ([GOOD, GOOD | {"tools": ["search"]}], {}, ["t.jsonl:2", "tools: 'search' is not configured"]),
         ([GOOD | {"environment": "game"}], {"environments": {"game": target("Game")}}, ["needs 'secret'"]),
         (
+            [{"prompt": "q", "environment": "game", "secret": 7}],
+            {"environments": {"game": target("Game")}},
+            ["If 'game' gives the only reward", '"rewards": []'],
+        ),
+        (
             [GOOD, GOOD | {"prompt": WITH_SYSTEM}],
             {"template": PICKY},
             ["t.jsonl:2: prompt", "no system role"],

@@ -95,7 +95,7 @@ async def check_tasks(
             continue
         stops = not has_begun
         if lack := await rewards.problem(spec):
-            message = f"{task.place}: {lack.rstrip('.')}. {_how_to_give_data(spec.data, lack)}"
+            message = f"{task.place}: {lack.rstrip('.')}. {_how_to_give_data(spec, lack)}"
         elif problem := preflight.prompt_problem(spec):
             advice = "Correct the row" if spec.agent else "Correct the row, or set model.chat_template"
             advice = _HOW_TO_FIT if problem.is_too_long else advice
@@ -138,12 +138,15 @@ class _RewardVerdicts:
         return problem
 
 
-def _how_to_give_data(data: dict[str, Any], problem: str) -> str:
+def _how_to_give_data(spec: GroupSpec, problem: str) -> str:
+    data = spec.data
     columns = f"The row's data has {listed(data)}" if data else "The row has no column but its prompt"
     if not any(word in problem for word in ("answer", "ground_truth", "gold")):
         return f"{columns}. Add the column, or give these tasks other rewards"
     if sources := _columns_with_answer(data):
         columns += f". The answer is that of {' and '.join(map(repr, sources))}"
+    elif scorer := spec.environment or spec.agent:
+        columns += f'. If {scorer!r} gives the only reward, set "rewards": [] for these tasks'
     return f"{columns}. {HOW_TO_NAME_ANSWER}, or correct or remove the row"
 
 

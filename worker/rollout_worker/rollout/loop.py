@@ -24,7 +24,7 @@ T = TypeVar("T")
 # How long a rollout that was broken off waits for its environment to close. The closing goes on regardless.
 _HURRIED_CLOSE_S = 2.0
 # An environment's reward that fails in any other way is only a reward error.
-_OUTAGES = ("unavailable", "timeout", "still_running")
+_MACHINERY_FAILURES = ("unavailable", "timeout", "still_running")
 
 
 class Rollout(BaseRollout):
@@ -171,7 +171,7 @@ class Rollout(BaseRollout):
     async def _score_episode(self, episode: Episode, stop_reason: StopReason) -> None:
         with self._in_environment():
             self.own_score = score = await episode.score(self.completion, stop_reason)
-        if isinstance(score, Failure) and score.kind in _OUTAGES:
+        if isinstance(score, Failure) and score.kind in _MACHINERY_FAILURES:
             self._report(str(self.spec.environment), score)
 
     def _in_environment(self) -> Span:

@@ -72,17 +72,17 @@ async def test_streamed_replies_hold_what_is_stored(start_worker, compresses):
 
 @pytest.mark.parametrize("headers", [MSGPACK, {}], ids=["msgpack", "json"])
 async def test_a_lease_is_never_whole_in_memory(worker, headers):
-    for index in range(4):
+    for index in range(9):  # buffers take up to 9 MB, whatever the lease's size
         await large_group(worker, f"g{index}", n=16, tokens=50, text_bytes=2**18)
     tracemalloc.start()
     try:
-        async with worker.http.stream("POST", "/v1/leases", json={"max_groups": 4}, headers=headers) as reply:
+        async with worker.http.stream("POST", "/v1/leases", json={"max_groups": 9}, headers=headers) as reply:
             size_bytes = sum([len(piece) async for piece in reply.aiter_raw()])
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert size_bytes > 16e6
-    assert peak_bytes < size_bytes / 2
+    assert size_bytes > 36e6
+    assert peak_bytes < size_bytes / 3
 
 
 async def test_a_lease_whose_caller_leaves_in_mid_reply_gives_its_groups_back(worker, stack):

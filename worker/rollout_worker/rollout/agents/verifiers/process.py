@@ -115,8 +115,8 @@ class BridgeProcess:
             while not (problem := (await self._health(limit_s)).get("error")):
                 if not self._ready.done():
                     self._ready.set_result(None)
-                limit_s = _SILENCE_S
                 await asyncio.sleep(_CHECK_EVERY_S)
+                limit_s = _SILENCE_S
         except TimeoutError:
             return f"it gave no answer for {limit_s:g} s"
         return str(problem)

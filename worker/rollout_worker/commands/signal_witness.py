@@ -22,7 +22,7 @@ class SignalWitness:
         self._start()
 
     def ask(self) -> None:
-        """Settle now whether a signal that the worker has got reached the child. One that did never answers.
+        """Settle now whether the worker's signal reached the child too: if so, it cannot answer.
 
         This blocks, so that the event loop stores no result meanwhile.
         """

@@ -41,7 +41,6 @@ class FeedFiles:
     ) -> None:
         self.tasks, self.settings, self.curriculum = tasks, settings, curriculum
         self._spool_dir, self._admission, self._preflight = spool_dir, admission, preflight
-        self._takes_images = admission.takes_images
         self._defaults = {name: file.row_defaults for name, file in tasks.items()}
         self._files: dict[str, TaskFile] = {}
         # Also of files that are no longer configured, which go on from there if they come back.
@@ -51,7 +50,7 @@ class FeedFiles:
         """Raises `SetupError`."""
         for name, settings in self.tasks.items():
             self._files[name] = TaskFile(
-                settings.paths, Layout.of(settings, self._takes_images), self._spool_dir
+                settings.paths, Layout.of(settings, self._admission.takes_images), self._spool_dir
             )
 
     async def check(self) -> None:

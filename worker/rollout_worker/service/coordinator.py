@@ -125,10 +125,7 @@ class Coordinator:
         self._statuses.wake_all()
 
     def abandon_running(self, reason: str) -> int:
-        """Stop the running groups, for a cause that is not theirs, and return their number."""
-        for run in self._scheduler.runs.values():
-            run.stop("failed" if run.spec.is_eval else "stale", reason, is_rolled_back=True)
-        return len(self._scheduler.runs)
+        return self._scheduler.abandon_runs(reason)
 
     async def submit(self, submissions: Sequence[Submission], is_direct: bool) -> list[Accepted]:
         """A direct group goes to the caller who waits for it, and is never leased."""

@@ -189,6 +189,12 @@ class Scheduler:
                 raise Refusal("unavailable", "the worker is stopping")
             yield
 
+    def abandon_runs(self, reason: str) -> int:
+        """Stop the running groups, for a cause that is not theirs, and return their number."""
+        for run in self.runs.values():
+            run.stop("failed" if run.spec.is_eval else "stale", reason, is_rolled_back=True)
+        return len(self.runs)
+
     def stop_stale_runs(self, version: int, is_rollback: bool) -> None:
         for run in self.runs.values():
             versions = None if run.spec.is_eval else run.usage.versions()
